@@ -66,7 +66,9 @@ def _leaky_relu_first(x: Array, alpha: float | Array) -> Array:
 def _leaky_relu(x: Array, alpha: float | Array) -> Array:
     # A slope of 0 must give 0 at -inf.
     x = jnp.where((alpha == 0) & (x == -jnp.inf), 0, x)
-    return x * _leaky_relu_first(x, alpha)
+    # AVX-512 skips a multiplication by a selected 1. A subnormal x compares equal to 0, so it is
+    # multiplied by 0: with 1, a negative one would come back as it is.
+    return x * jnp.where(x > 0, 1, jnp.where(x < 0, alpha, jnp.zeros_like(x)))
 
 
 LEAKY_RELU = Activation(
