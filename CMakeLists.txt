@@ -12,6 +12,7 @@ if(CMAKE_CXX_COMPILER)
     #include <optional>
     typedef float F __attribute__((vector_size(16)));
     typedef int I __attribute__((vector_size(16)));
+    struct { int designated; } s{.designated = 0};
     int main() { F f{}; return __builtin_convertvector(f < f ? f : f, I)[0]; }
   ]] HAS_VECTOR_EXTENSIONS)
 endif()
@@ -30,21 +31,37 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wno-psabi -fno-math-errno -ffp-contract=fast)
-set(src jaxact/lowering/native/src)
 
-add_library(runtime OBJECT ${src}/runtime.cc)
+# Each family keeps its kernels in its own src/ folder.
+set(lowering "${CMAKE_CURRENT_SOURCE_DIR}/jaxact/lowering")
+file(GLOB sources RELATIVE "${lowering}" CONFIGURE_DEPENDS
+  "${lowering}/*/src/*.cc" "${lowering}/*/src/*.h")
+list(SORT sources)
+list(TRANSFORM sources PREPEND "${lowering}/")
+include_directories("${lowering}")
+
+# The digest of those sources, which library.py computes in the same way.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" hash)
+  string(APPEND hashes ${hash})
+endforeach()
+string(SHA256 digest "${hashes}")
+
+set(runtime "${lowering}/_native/src/runtime.cc")
+list(REMOVE_ITEM sources "${runtime}")
+add_library(runtime OBJECT "${runtime}")
 target_include_directories(runtime SYSTEM PRIVATE "${jaxlib_dir}/include")
+target_compile_definitions(runtime PRIVATE JAXACT_DIGEST="${digest}")
 
 # One library per instruction set, so that the linker cannot give one an inline function that was
 # compiled for another.
 function(add_kernels isa)
-  add_library(${isa} MODULE $<TARGET_OBJECTS:runtime>
-    ${src}/conv.cc ${src}/conv_kernel_grad.cc ${src}/depthwise.cc ${src}/lrn.cc ${src}/pool.cc
-    ${src}/reduce.cc ${src}/softmax.cc ${src}/transpose.cc)
+  add_library(${isa} MODULE $<TARGET_OBJECTS:runtime> ${sources})
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(${isa} PRIVATE Threads::Threads)
-  set_target_properties(${isa} PROPERTIES PREFIX kernels_ SUFFIX .so UNITY_BUILD ON)
-  install(TARGETS ${isa} DESTINATION jaxact/lowering/native)
+  set_target_properties(${isa} PROPERTIES PREFIX kernels_ SUFFIX .so)
+  install(TARGETS ${isa} DESTINATION jaxact/lowering/_native)
 endfunction()
 
 add_kernels(baseline)

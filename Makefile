@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/native/src/*)
+NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 
 .PHONY: demo test lint compare bench models accuracy large sanitize
 .PRECIOUS: $(VENV)/%.installed

@@ -10,7 +10,6 @@ is 1 if jaxact misses a bound.
 """
 
 import argparse
-import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -29,6 +28,7 @@ import jaxact
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import accuracy_report as report
+from fingerprints import fingerprint
 from references import activations as references
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -54,12 +54,16 @@ def jax_contender(module: Any, name: str) -> Contender:
     return lambda x: [program(x) for program in compiled]
 
 
-def torch_contender(name: str) -> Contender:
+def torch_contender(name: str) -> Contender | None:
     import torch
 
     functional = torch.nn.functional
     spelling = {"softrelu": "softplus", "gelu_erf": "gelu", "gelu_tanh": "gelu"}.get(name, name)
-    function = getattr(functional, spelling, None) or getattr(functional, name.replace("_", ""))
+    function = getattr(functional, spelling, None) or getattr(
+        functional, name.replace("_", ""), None
+    )
+    if function is None:
+        return None
     options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
 
     def run(inputs: np.ndarray) -> list[Any]:
@@ -74,17 +78,12 @@ def torch_contender(name: str) -> Contender:
 
 
 def peers(name: str) -> dict[str, Contender]:
-    if name in ("softrelu_inverse", "log_softrelu"):
-        return {}
+    """The same function in those of JAX and PyTorch that have it."""
     stock = SimpleNamespace(**vars(jax.nn), softrelu=jax.nn.softplus, softsign=jax.nn.soft_sign)
-    return {"jax": jax_contender(stock, name), "torch": torch_contender(name)}
-
-
-def fingerprint(name: str) -> str:
-    """A digest of the swept programs, which tells whether a saved result still describes them."""
-    x = jax.ShapeDtypeStruct((BLOCK,), jnp.float32)
-    text = "".join(program.lower(x).as_text() for program in programs(jaxact, name))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    found = {"torch": torch_contender(name)}
+    if name.startswith("gelu") or hasattr(stock, name):
+        found = {"jax": jax_contender(stock, name), **found}
+    return {library: contender for library, contender in found.items() if contender is not None}
 
 
 def straight_lines(name: str, start: int) -> np.ndarray | None:
@@ -205,7 +204,7 @@ def main() -> int:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     all_met = True
     for name in arguments.names or references.REFERENCES:
-        entry, digest = load().get(name, {}), fingerprint(name)
+        entry, digest = load().get(name, {}), fingerprint(references.function(jaxact, name))
         if not (arguments.resume and entry.get("fingerprint") == digest):
             ours = sweep(name, jax_contender(jaxact, name), arguments.stride, "jaxact")
             entry = {"fingerprint": digest, "jax_version": jax.__version__, "jaxact": ours}

@@ -10,7 +10,8 @@ import torch
 from libraries import Torch
 from workloads import Workload
 
-import jaxact
+from jaxact.lowering._core.setting import Setting, use_setting
+from jaxact.primitives._core.uses import lowerings_in
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -21,6 +22,8 @@ class Contender(NamedTuple):
     forward: Callable[[], object]
     both: Callable[[], object]
     results: list[np.ndarray]
+    # jaxact's candidates that would take one of its calls, but are not the first to.
+    other_forms: Sequence[str] = ()
 
 
 def first_order(kind: str, rank: int) -> tuple[int, ...]:
@@ -51,13 +54,15 @@ def _moved(
     ]
 
 
-def in_jax(row: Workload, library: Any, setting: str, arrays: Sequence[np.ndarray]) -> Contender:
+def in_jax(
+    row: Workload, library: Any, setting: Setting, arrays: Sequence[np.ndarray]
+) -> Contender:
     """`arrays` are the cotangent and the operands."""
     kinds = _kinds(row, arrays[0].ndim) if row.first else ["plain"] * len(arrays)
     cotangent, *operands = (jnp.asarray(x, row.dtype) for x in _moved(arrays, kinds))
 
     def forward(*operands: jax.Array) -> jax.Array:
-        with jaxact.implementation(setting):
+        with use_setting(setting):
             return row.run(library(row.first), *operands)
 
     @jax.jit
@@ -68,10 +73,15 @@ def in_jax(row: Workload, library: Any, setting: str, arrays: Sequence[np.ndarra
     jitted = jax.jit(forward)
     jitted(*operands).block_until_ready()
     results = [np.asarray(x, np.float32) for x in both(cotangent, *operands)]
+    programs = jitted.trace(*operands), both.trace(cotangent, *operands)
+    uses = (
+        use for p in programs for use in lowerings_in(p.jaxpr.jaxpr, "cuda" if ON_GPU else "cpu")
+    )
     return Contender(
         lambda: jitted(*operands).block_until_ready(),
         lambda: jax.block_until_ready(both(cotangent, *operands)),
         _moved(results, kinds, back=True),
+        sorted({form for use in uses for form in use.forms()[1:]}),
     )
 
 

@@ -90,6 +90,11 @@ class StockJax:
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return self._normalize(x, (-1,), scale, bias)
 
+    def rms_norm(self, x: Array, scale: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        factor = lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * scale
+        return (wide * factor).astype(x.dtype)
+
     def group_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         grouped = x.reshape(*x.shape[:-1], 32, -1)
         y = self._normalize(grouped, (1, 2, 4), scale.reshape(32, -1), bias.reshape(32, -1))
@@ -107,7 +112,9 @@ class Jaxact(StockJax):
     relu, relu6 = map(staticmethod, (jaxact.relu, jaxact.relu6))
     softmax, log_softmax = map(staticmethod, (jaxact.softmax, jaxact.log_softmax))
     gelu = staticmethod(partial(jaxact.gelu, approximate=False))
-    dense, layer_norm = map(staticmethod, (jaxact.dense, jaxact.layer_norm))
+    dense, layer_norm, rms_norm = map(
+        staticmethod, (jaxact.dense, jaxact.layer_norm, jaxact.rms_norm)
+    )
     batch_norm_inference = staticmethod(jaxact.batch_norm_inference)
 
     @property
@@ -187,6 +194,9 @@ class Torch:
 
     def layer_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return F.layer_norm(x, scale.shape, scale, bias)
+
+    def rms_norm(self, x: Array, scale: Array) -> Array:
+        return F.rms_norm(x, scale.shape, scale, 1e-6)
 
     def group_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return F.group_norm(x, 32, scale, bias)

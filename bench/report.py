@@ -19,7 +19,7 @@ def speedups(rows: list[Row], peer: str) -> list[float]:
 def line(row: Row) -> str:
     def cells(times: dict[str, float]) -> str:
         ours = times["jaxact"]
-        peers = [name for name in (*PEERS, "decomposed") if name in times]
+        peers = [name for name in times if name not in ("jaxact", "flops", "bytes")]
         return f"{ours * 1e3:7.2f} ms" + "".join(
             f" {name} {times[name] / ours:6.2f}×" for name in peers
         )

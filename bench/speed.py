@@ -19,6 +19,7 @@ from timing import best_times, keep_freed_memory
 from workloads import CORE, VARIED, Workload
 
 import jaxact
+from jaxact.lowering._core.setting import IMPLEMENTATIONS, Setting
 
 
 def on_gpu(rows: list[Workload]) -> list[Workload]:
@@ -55,11 +56,13 @@ def check(row: Workload, contenders: dict[str, Contender]) -> None:
                 raise AssertionError(f"{row.name}: jaxact and {name} disagree")
 
 
-def measure(row: Workload, peers: list[str], setting: str, rounds: int) -> dict[str, Any]:
+def measure(row: Workload, peers: list[str], setting: Setting, rounds: int) -> dict[str, Any]:
     arrays = random_arrays(row)
     contenders = {"jaxact": in_jax(row, Jaxact, setting, arrays)}
     if ON_GPU and row.family in ("conv", "grouped"):
-        contenders["decomposed"] = in_jax(row, Jaxact, "decomposed", arrays)
+        contenders["decomposed"] = in_jax(row, Jaxact, Setting("decomposed"), arrays)
+    for form in contenders["jaxact"].other_forms if "forms" in peers else ():
+        contenders[form] = in_jax(row, Jaxact, setting._replace(form=form), arrays)
     if "jax" in peers:
         contenders["jax"] = in_jax(row, StockJax, setting, arrays)
     if "torch" in peers:
@@ -113,20 +116,24 @@ def main() -> None:
     parser.add_argument(
         "pattern", nargs="?", default="", help="only rows whose set, family or name match"
     )
-    parser.add_argument("--peers", nargs="*", choices=["jax", "torch"], default=["jax", "torch"])
-    parser.add_argument("--implementation", default="auto")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=["jax", "torch", "forms"],
+        default=["jax", "torch"],
+        help="'forms' adds each other candidate of jaxact's that would take a row",
+    )
+    parser.add_argument("--implementation", type=str.lower, choices=IMPLEMENTATIONS, default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     keep_freed_memory()
 
-    rows = []
+    rows, setting = [], Setting(args.implementation)
     for label, workloads in (("core", CORE), ("varied", VARIED)):
         for row in on_gpu(workloads) if ON_GPU else workloads:
             if re.search(args.pattern, f"{label} {row.family} {row.name}"):
-                rows.append(
-                    {"set": label, **measure(row, args.peers, args.implementation, args.rounds)}
-                )
+                rows.append({"set": label, **measure(row, args.peers, setting, args.rounds)})
                 print(report.line(rows[-1]), flush=True)
     print(report.summary(rows))
     if args.save:

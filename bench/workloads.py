@@ -79,8 +79,8 @@ def pool(kind: str, size: int, x: Shape) -> Workload:
 
 
 def norm(kind: str, x: Shape) -> Workload:
-    parameters = (Operand("plain", x[-1:]),) * (0 if kind == "lrn" else 2)
-    data = Operand("plain" if kind == "layer_norm" else "image", x)
+    parameters = (Operand("plain", x[-1:]),) * {"lrn": 0, "rms_norm": 1}.get(kind, 2)
+    data = Operand("plain" if kind in ("layer_norm", "rms_norm") else "image", x)
     return Workload(
         "norm", f"{kind}, {_times(x)}", lambda lib, *a: getattr(lib, kind)(*a), (data, *parameters)
     )
@@ -159,6 +159,7 @@ VARIED = [
     pool("max_pool", 2, (8, 111, 111, 35)),
     norm("batch_norm", (8, 7, 7, 960)),
     norm("layer_norm", (8, 512, 768)),
+    norm("rms_norm", (8, 512, 768)),
     norm("group_norm", (8, 56, 56, 128)),
     channels_first(conv(3, (8, 56, 56, 64), 64)),
     channels_first(depthwise(3, (8, 56, 56, 144))),

@@ -7,8 +7,8 @@ import jaxlib
 import numpy
 
 import jaxact
-from jaxact.lowering import dispatch
-from jaxact.lowering.native import loader
+from jaxact.lowering._core.setting import current_setting
+from jaxact.lowering._native import library
 
 
 def main() -> None:
@@ -16,12 +16,12 @@ def main() -> None:
     print(*(f"{module.__name__} {module.__version__}" for module in modules), sep=", ")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in jax.devices()))
-    print("implementation:", dispatch.current_implementation())
-    status = loader.status()
-    if status.problem:
+    print("implementation:", current_setting().implementation)
+    status = library.status()
+    if status.library is None:
         print(f"native kernels: none, because {status.problem}. Every operator runs as StableHLO.")
     else:
-        print(f"native kernels ({status.isa}):", ", ".join(status.kernels))
+        print(f"native kernels ({status.library.isa}):", ", ".join(status.library.kernels))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
 """Checks for programs that use jaxact."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxact.lowering.dispatch import implementation
+from jaxact.lowering._core.setting import Implementation, implementation
 
 __all__ = ["assert_implementations_agree"]
 
+# The default tolerances. Long sums in another order differ by many roundings, but half precision is
+# summed in float32 and rounded only a few times.
+_EPSILONS = 256
+_HALF_PRECISION_EPSILONS = 4
+
 
 def assert_implementations_agree(
-    fn: Callable[..., Any], *args: Any, tolerance: float | None = None
+    fn: Callable[..., object], *args: object, tolerance: float | None = None
 ) -> None:
     """Runs `fn(*args)` and its gradient under each implementation, and compares with "portable".
 
@@ -27,7 +32,8 @@ def assert_implementations_agree(
     >>> jaxact.testing.assert_implementations_agree(lambda x: jaxact.max_pool(x, (2, 2)), x)
     """
     expected = _run("portable", fn, args)
-    for name in ("xla", "auto", "decomposed"):
+    others: tuple[Implementation, ...] = ("xla", "auto", "decomposed")
+    for name in others:
         for part, actual in _run(name, fn, args).items():
             wanted = jax.tree.leaves_with_path(expected[part])
             overall = max((_largest(x) for _, x in wanted), default=0) if part == "gradient" else 0
@@ -37,18 +43,19 @@ def assert_implementations_agree(
                 _compare(np.asarray(got), np.asarray(want), tolerance, overall, message)
 
 
-def _is_inexact(x: Any) -> bool:
-    is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
-    return is_array and jnp.issubdtype(x.dtype, jnp.inexact)
+def _is_inexact(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(
+        x.dtype, jnp.inexact
+    )
 
 
-def _run(name: str, fn: Callable[..., Any], args: Any) -> dict[str, Any]:
+def _run(name: Implementation, fn: Callable[..., object], args: object) -> dict[str, object]:
     leaves, tree = jax.tree.flatten(args)
 
-    def call(inputs: dict[int, Any]) -> Any:
+    def call(inputs: dict[int, jax.Array]) -> object:
         return fn(*jax.tree.unflatten(tree, [inputs.get(i, x) for i, x in enumerate(leaves)]))
 
-    def differentiable(inputs: dict[int, Any]) -> list[Any]:
+    def differentiable(inputs: dict[int, jax.Array]) -> list[jax.Array]:
         return list(filter(_is_inexact, jax.tree.leaves(call(inputs))))
 
     with implementation(name):
@@ -60,11 +67,11 @@ def _run(name: str, fn: Callable[..., Any], args: Any) -> dict[str, Any]:
         return {"value": call(inputs), "gradient": pullback(noise)[0]}
 
 
-def _widened(x: Any) -> np.ndarray:
+def _widened(x: ArrayLike) -> np.ndarray:
     return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
-def _largest(x: Any) -> float:
+def _largest(x: ArrayLike) -> float:
     sizes = np.abs(_widened(x))
     return float(np.max(sizes, where=np.isfinite(sizes), initial=0))
 
@@ -78,7 +85,8 @@ def _compare(
         np.testing.assert_array_equal(got, want, err_msg=message)
         return
     if tolerance is None:
-        tolerance = float(jnp.finfo(want.dtype).eps) * (4 if want.itemsize < 4 else 256)
+        epsilons = _HALF_PRECISION_EPSILONS if want.itemsize < 4 else _EPSILONS
+        tolerance = float(jnp.finfo(want.dtype).eps) * epsilons
     largest = _largest(want)
     allowed = tolerance * (largest if largest > tolerance * overall else overall)
     np.testing.assert_allclose(_widened(got), _widened(want), rtol=0, atol=allowed, err_msg=message)

@@ -12,11 +12,11 @@ import ml_dtypes
 import numpy as np
 from operators import values
 
-import jaxact
-from jaxact._explain import operator_equations
-from jaxact.lowering.dispatch import Target
+from jaxact.lowering._core.setting import Setting, use_setting
+from jaxact.primitives._core.uses import lowerings_of, uses_in
 
-# For each lowering, the setting and the platform that select it.
+# For each lowering, the setting and the platform that select it. A name such as "cpu:phases" also
+# has the candidate "phases" asked first.
 LOWERINGS = {
     "native": ("auto", "cpu"),
     "portable": ("portable", "cpu"),
@@ -25,6 +25,12 @@ LOWERINGS = {
     "decomposed": ("decomposed", "cuda"),
 }
 CPU_LOWERINGS = [name for name, (_, platform) in LOWERINGS.items() if platform == "cpu"]
+
+
+def setting_and_platform(lowering):
+    name, _, form = lowering.partition(":")
+    implementation, platform = LOWERINGS[name]
+    return Setting(implementation, form or None), platform
 
 
 def on_cpu():
@@ -55,10 +61,10 @@ def quick_jit(fn, **options):
 
 def lowered_as(lowering, fn):
     """`fn`, traced with one lowering. Without a GPU, the GPU's StableHLO runs on the CPU."""
-    setting, platform = LOWERINGS[lowering]
+    setting, platform = setting_and_platform(lowering)
 
     def traced(*args):
-        with jaxact.implementation(setting):
+        with use_setting(setting):
             if platform == "cpu" or jax.default_backend() == "gpu":
                 return fn(*args)
             anywhere = [jax.export.DisabledSafetyCheck.platform()]
@@ -68,23 +74,54 @@ def lowered_as(lowering, fn):
     return traced
 
 
+def on_platform_of(lowering):
+    return on_cpu() if setting_and_platform(lowering)[1] == "cpu" else contextlib.nullcontext()
+
+
 def run(lowering, fn, *args, jit=quick_jit):
-    with on_cpu() if lowering in CPU_LOWERINGS else contextlib.nullcontext():
+    with on_platform_of(lowering):
         return jax.device_get(jit(lowered_as(lowering, fn))(*args))
 
 
+def uses_of(fn, *args):
+    return list(uses_in(jax.make_jaxpr(fn)(*args).jaxpr))
+
+
+def choices(uses, lowering, **target):
+    """What each of the uses runs under a lowering."""
+    setting, platform = setting_and_platform(lowering)
+    return [
+        lowered
+        for use in uses
+        for lowered in lowerings_of(use._replace(setting=setting), platform, **target)
+    ]
+
+
+def form_of(lowered):
+    return lowered.use.operator.name, lowered.choice.candidate.name
+
+
 def distinct_lowerings(fn, *args, among=LOWERINGS):
-    """The lowerings of `fn`, less those that choose the same formulas as an earlier one."""
-    equations = list(operator_equations(jax.make_jaxpr(fn)(*args).jaxpr))
-    found = {}
+    """The lowerings of `fn`, less those that choose the same candidates as an earlier one."""
+    uses, found = uses_of(fn, *args), {}
     for name in among:
-        setting, platform = LOWERINGS[name]
-        formulas = tuple(
-            operator.choose(Target(platform), avals, **{**params, "implementation": setting}).run
-            for operator, avals, params in equations
-        )
-        found.setdefault((formulas, platform == "cpu" or jax.default_backend() == "cpu"), name)
+        runs_on_cpu = name in CPU_LOWERINGS or jax.default_backend() == "cpu"
+        found.setdefault((tuple(map(form_of, choices(uses, name))), runs_on_cpu), name)
     return list(found.values())
+
+
+def every_form(fn, *args):
+    """The distinct lowerings, and one for each candidate that takes a call but is never first."""
+    uses = uses_of(fn, *args)
+    lowered = {name: choices(uses, name) for name in LOWERINGS}
+    chosen = {form_of(one) for each in lowered.values() for one in each}
+    others = {}
+    for name, each in lowered.items():
+        for one in each:
+            for form in one.forms():
+                if (one.use.operator.name, form) not in chosen:
+                    others.setdefault(form, f"{name}:{form}")
+    return [*distinct_lowerings(fn, *args), *others.values()]
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxact
-from jaxact.lowering.native import loader
+from jaxact.lowering._native import library
 
 # Below, at and above each vector width and tile.
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 80]
@@ -82,6 +82,8 @@ def cases(rng):
         (partial(jaxact.group_norm, groups=3), [(*data[:-1], 3 * data[-1])]),
         (jaxact.layer_norm, [(rows, 8 + width), (8 + width,), (8 + width,)]),
         (jaxact.rms_norm, [(rows, 8 + width), (8 + width,)]),
+        (jaxact.layer_norm, [(2 + row[0], 8 + row[1]), (8 + row[1],), (8 + row[1],)]),
+        (jaxact.rms_norm, [(row[0], 8 + row[1])]),
         (jaxact.softmax, [row]),
         (partial(jaxact.log_softmax, temperature=2.0), [row]),
         (
@@ -90,6 +92,8 @@ def cases(rng):
             ),
             [(rows, width)],
         ),
+        # Rows that are cut into segments.
+        (partial(jaxact.lrn, size=rng.integers(2, 12), alpha=0.5), [(3, rng.integers(1000, 5000))]),
     ]
     return [(True, *case) for case in exact] + [(False, *case) for case in rounded]
 
@@ -115,19 +119,21 @@ def check(rng, is_exact, fn, shapes, dtype):
             0 if is_exact else (1e-4 if dtype == np.float32 else 2**-7) * max(np.abs(want).max(), 1)
         )
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=f"{fn} {shapes} {dtype}")
-    return {name for name in loader.status().kernels if f"@jaxact_{name}(" in native.as_text()}
+    return {
+        name for name in library.status().library.kernels if f"@jaxact_{name}(" in native.as_text()
+    }
 
 
 def main(seed, rounds):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)
-    assert jaxact.load_native(), loader.status().problem
+    assert jaxact.load_native(), library.status().problem
     rng, ran = np.random.default_rng(seed), set()
     for round_number in range(rounds):
         for case in cases(rng):
             ran |= check(rng, *case, (np.float32, jnp.bfloat16)[round_number % 2])
-    assert ran == set(loader.status().kernels), ran
-    print(f"{loader.status().isa}: all {len(ran)} kernels agree")
+    assert ran == set(library.status().library.kernels), ran
+    print(f"{library.status().library.isa}: all {len(ran)} kernels agree")
 
 
 if __name__ == "__main__":

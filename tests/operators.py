@@ -1,7 +1,10 @@
 """The table of operators, from which the generic tests are driven.
 
-A new operator needs one row: a reference, samples and bad calls. The first sample also goes through
-every transformation, so its first operand has a leading batch axis of 4, which can be sharded.
+A new operator needs one row: a reference, samples and bad calls. An activation's row is made from
+its record in references/activations.py.
+
+The typical samples also go through every transformation, so their first operand has a leading batch
+axis of 4, which can be sharded. Together they must reach every candidate of every primitive.
 """
 
 import dataclasses
@@ -41,6 +44,8 @@ class Operator:
     calls: list
     # Each is (error, a pattern of the message, call).
     bad_calls: list = ()
+    # Typical besides the first of `calls`.
+    typical_calls: list = ()
     operands: tuple = ("x",)
     positive: tuple = ()
     # How many leading operands have the batch axis.
@@ -58,7 +63,12 @@ class Operator:
 
     @functools.cached_property
     def samples(self):
-        return [Sample(self, f"{self.name}-{i}", *call) for i, call in enumerate(self.calls)]
+        calls = enumerate([*self.calls, *self.typical_calls])
+        return [Sample(self, f"{self.name}-{i}", *call) for i, call in calls]
+
+    @property
+    def typical(self):
+        return [self.samples[0], *self.samples[len(self.calls) :]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,9 +86,12 @@ class Sample:
     def _keywords(self, arrays):
         return {**dict(zip(self.operator.operands, arrays, strict=False)), **self.options}
 
+    def result(self, *arrays):
+        """What the operator returns, in its own containers."""
+        return self.operator.function(**self._keywords(arrays))
+
     def __call__(self, *arrays):
-        result = self.operator.function(**self._keywords(arrays))
-        return jax.tree.leaves(result)
+        return jax.tree.leaves(self.result(*arrays))
 
     def reference(self, *arrays):
         with np.errstate(all="ignore"):
@@ -97,19 +110,28 @@ def _formula(name):
     return lambda x: activations.in_float64(name, x)[0]
 
 
-def _activation(name, reference=None, calls=(), **facts):
-    calls = [*calls, call((4, 5))]
-    return Operator(name, reference or _formula(name), calls, elementwise=True, **facts)
+def _activation(name, record):
+    calls, operands, bad_calls = [call((4, 5))], (record.argument,), []
+    positive = operands if record.limits.left_value is None else ()
+    if record.parameter:
+        calls = [call((4, 3), (3,)), call((2, 3, 2), (3, 1)), call((3,), ()), *calls]
+        operands, positive = (*operands, record.parameter.name), (record.parameter.name,)
+        message = rf"{record.parameter.name} has shape \(4,\).*\(4, 3\)"
+        bad_calls = [(ShapeError, message, call((4, 3), (4,)))]
 
+    def reference(**arguments):
+        formula = record.parameter.formula if len(arguments) > 1 else _formula(name)
+        return formula(*arguments.values())
 
-def _parametric(name, parameter, reference):
-    return _activation(
+    return Operator(
         name,
         reference,
-        [call((4, 3), (3,)), call((2, 3, 2), (3, 1)), call((3,), ())],
-        bad_calls=[(ShapeError, rf"{parameter} has shape \(4,\).*\(4, 3\)", call((4, 3), (4,)))],
-        operands=("x", parameter),
-        positive=(parameter,),
+        calls,
+        bad_calls,
+        operands=operands,
+        positive=positive,
+        keeps_integers=record.keeps_integers,
+        elementwise=True,
     )
 
 
@@ -119,26 +141,13 @@ def _glu(x, axis=-1):
 
 
 _ACTIVATIONS = [
-    *(_activation(name, keeps_integers=True) for name in ("relu", "relu6")),
-    *map(_activation, ("sigmoid", "tanh", "softrelu", "softsign", "log_sigmoid", "log_softrelu")),
-    *map(_activation, ("silu", "mish", "selu", "hard_sigmoid", "hard_swish", "hard_tanh")),
-    _activation(
-        "softrelu_inverse", lambda y: np.log(np.expm1(y)), operands=("y",), positive=("y",)
-    ),
-    _activation(
+    *(_activation(*item) for item in activations.REFERENCES.items() if "gelu" not in item[0]),
+    Operator(
         "gelu",
         lambda x, approximate=True: _formula("gelu_tanh" if approximate else "gelu_erf")(x),
-        [call((4, 5), approximate=False)],
-        bad_calls=[(TypeError, "approximate must be True", call((3,), approximate="none"))],
-    ),
-    _parametric(
-        "leaky_relu",
-        "negative_slope",
-        lambda x, negative_slope=0.01: np.where(x < 0, negative_slope * x, x),
-    ),
-    _parametric("elu", "alpha", lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x), x)),
-    _parametric(
-        "celu", "alpha", lambda x, alpha=1: np.where(x < 0, alpha * np.expm1(x / alpha), x)
+        [call((4, 5), approximate=False), call((4, 5))],
+        [(TypeError, "approximate must be True", call((3,), approximate="none"))],
+        elementwise=True,
     ),
     Operator(
         "glu",
@@ -238,6 +247,8 @@ _LINEAR = [
             (TypeError, "int32 cannot hold", call((5,), (5, 3), preferred_element_type=np.int32)),
             (TypeError, "preferred_element_type", call((5,), (5, 3), preferred_element_type="x")),
         ],
+        # With rows enough for the kernels, on each of four devices too.
+        typical_calls=[call((4, 24, 2), (2, 3), (3,)), call((4, 24, 1), (1, 1), (1,))],
         **_LAYER,
     ),
     Operator(
@@ -265,6 +276,11 @@ _LINEAR = [
             ),
             (ShapeError, "pass groups=4", call((2, 6, 4), (3, 1, 4))),
             (ValueError, "unknown padding_mode", call((6, 4), (3, 4, 4), padding_mode="wrap")),
+        ],
+        typical_calls=[
+            call((4, 6, 2), (3, 1, 2), (2,), stride=2, padding=1, groups=2),
+            # Each example of the result is large enough for a change of layout to be a primitive.
+            call((4, 1, 65), (253, 1, 1), (253,), **FIRST),
         ],
         **_LAYER,
     ),
@@ -439,8 +455,15 @@ _NORMALIZATIONS = [
     Operator(
         "layer_norm",
         normalization.layer_norm,
-        [call((4, 5), (5,), (5,)), call((3, 2, 4), (3, 4), axis=(0, 2))],
+        [
+            call((4, 5), (5,), (5,)),
+            call((3, 2, 4), (3, 4), axis=(0, 2)),
+            call((2, 3, 7), (), (3, 7), axis=(1, 2), eps=0.5),
+            call((3, 37)),
+        ],
         [*_BAD_AXES, *_BAD_EPS, _BAD_SCALE, _REPEATED_AXIS],
+        # More rows than one burst of the parameters' sums.
+        typical_calls=[call((4, 18, 3), (3,), (3,))],
         **_NORM,
     ),
     Operator(
@@ -485,4 +508,4 @@ OPERATORS = {
     for operator in (*_ACTIVATIONS, *_SOFTMAXES, *_LINEAR, *_POOLS, *_NORMALIZATIONS)
 }
 SAMPLES = [sample for operator in OPERATORS.values() for sample in operator.samples]
-TYPICAL = [operator.samples[0] for operator in OPERATORS.values()]
+TYPICAL = [sample for operator in OPERATORS.values() for sample in operator.typical]

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxact
-from jaxact import accelerate
+from jaxact import _compat, accelerate
 
 # Two batches of three images.
 BATCHES = np.random.default_rng(0).normal(size=(2, 3, 6, 6, 2)).astype(np.float32)
@@ -341,3 +341,10 @@ def test_nnx_state_that_cannot_be_carried_is_refused(nnx):
     assert not model.norm.mean[...].any()
     model.eval()
     np.testing.assert_allclose(jax.jit(accelerate(model))(ROWS), model(ROWS), rtol=1e-6)
+
+
+def test_what_compat_assumes_of_nnx(nnx):
+    module = nnx.Module()
+    module.weight = nnx.Param(jnp.ones(2))
+    assert _compat.nnx_attributes(module) == {"weight": module.weight}
+    assert _compat.nnx_is_tracked_by_jax(module.weight) is False

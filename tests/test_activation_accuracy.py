@@ -12,63 +12,22 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
+from fingerprints import expression_digest, fingerprint
+from harness import choices, uses_of
 from jax import export
+from jax.extend.core import Literal
 from references import activations as references
 from references.activations import HALF_PRECISION_BOUNDS, REFERENCES
 
 import jaxact
-from jaxact.lowering.elementwise import _coefficients
+from jaxact import _compat
+from jaxact.lowering._activations import coefficients
 
 ROOT = Path(__file__).parents[1]
 SWEEP = ROOT / "bench/accuracy.json"
 NAMES = list(REFERENCES)
 INF = np.inf
-
-# The textbook definitions, which mpmath differentiates numerically.
-DEFINITIONS = {
-    "relu": lambda x: max(x, 0),
-    "relu6": lambda x: min(max(x, 0), 6),
-    "leaky_relu": lambda x: max(x, x / 100),
-    "hard_tanh": lambda x: min(max(x, -1), 1),
-    "hard_sigmoid": lambda x: mpmath.mpf(min(max(x + 3, 0), 6)) / 6,
-    "hard_swish": lambda x: x * DEFINITIONS["hard_sigmoid"](x),
-    "elu": lambda x: x if x > 0 else mpmath.exp(x) - 1,
-    "celu": lambda x: max(x, 0) + mpmath.exp(min(x, 0)) - 1,
-    "selu": lambda x: (
-        mpmath.mpf(references.SELU_SCALE)
-        * (x if x > 0 else mpmath.mpf(references.SELU_ALPHA) * (mpmath.exp(x) - 1))
-    ),
-    "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
-    "tanh": mpmath.tanh,
-    "softsign": lambda x: x / (1 + abs(x)),
-    "softrelu": lambda x: mpmath.log(1 + mpmath.exp(x)),
-    "log_sigmoid": lambda x: -mpmath.log(1 + mpmath.exp(-x)),
-    "softrelu_inverse": lambda y: mpmath.log(mpmath.exp(y) - 1),
-    "log_softrelu": lambda x: mpmath.log(mpmath.log(1 + mpmath.exp(x))),
-    "silu": lambda x: x / (1 + mpmath.exp(-x)),
-    "mish": lambda x: x * mpmath.tanh(mpmath.log(1 + mpmath.exp(x))),
-    "gelu_tanh": lambda x: (
-        x / 2 * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 44715 * x**3 / 10**6)))
-    ),
-    "gelu_erf": lambda x: x * mpmath.ncdf(x),
-}
-
-# The value and the slope at -inf, then at +inf. Every later derivative tends to 0.
-RECTIFIER = (0, 0, INF, 1)
 SELU_SCALE = float(references.SELU_SCALE)
-LIMITS = {
-    **dict.fromkeys(("relu", "softrelu", "hard_swish", "silu", "mish"), RECTIFIER),
-    **dict.fromkeys(("gelu_tanh", "gelu_erf"), RECTIFIER),
-    **dict.fromkeys(("tanh", "hard_tanh", "softsign"), (-1, 0, 1, 0)),
-    **dict.fromkeys(("sigmoid", "hard_sigmoid"), (0, 0, 1, 0)),
-    **dict.fromkeys(("elu", "celu"), (-1, 0, INF, 1)),
-    "relu6": (0, 0, 6, 0),
-    "leaky_relu": (-INF, 0.01, INF, 1),
-    "selu": (-SELU_SCALE * float(references.SELU_ALPHA), 0, INF, SELU_SCALE),
-    "log_sigmoid": (-INF, 1, 0, 0),
-    "log_softrelu": (-INF, 1, INF, 0),
-    "softrelu_inverse": (None, None, INF, 1),
-}
 
 
 def reverse(f):
@@ -147,8 +106,8 @@ def test_reference_matches_the_definition(name):
         points += [-40, -12, 12, 40]
     formulas = REFERENCES[name].formulas
     with mpmath.workdps(80):
-        for x in [x for x in points if x > 0 or name != "softrelu_inverse"]:
-            true = list(mpmath.diffs(DEFINITIONS[name], mpmath.mpf(x), 2))
+        for x in [x for x in points if x > 0 or REFERENCES[name].limits.left_value is not None]:
+            true = list(mpmath.diffs(REFERENCES[name].definition, mpmath.mpf(x), 2))
             closed = formulas(references.MPMATH, mpmath.mpf(x))
             for exact, value in zip(true, closed, strict=True):
                 assert abs(value - exact) <= 1e-20 * abs(exact) + 1e-60
@@ -158,13 +117,52 @@ def test_reference_matches_the_definition(name):
 
 def test_coefficients_come_from_the_script():
     script = runpy.run_path(str(ROOT / "tools/fit_coefficients.py"))
-    shipped = Path(_coefficients.__file__).read_text()
+    shipped = Path(coefficients.__file__).read_text()
     assert all(f"# {fit.identity}\n" in shipped for fit in script["FITS"])
     assert script["render"](script["FITS"][0]) in shipped  # Refitting them all takes too long.
 
 
-def test_every_activation_has_been_swept():
-    assert set(worst_inputs()) == set(NAMES), "run bench/accuracy.py --resume"
+@pytest.mark.parametrize("name", NAMES)
+def test_the_sweep_is_of_today_s_formulas(name):
+    swept = json.loads(SWEEP.read_text()).get(name, {}).get("fingerprint")
+    assert swept == fingerprint(public(name)), f"run bench/accuracy.py {name}"
+
+
+def test_a_fingerprint_sees_constants_and_order_but_not_calls():
+    assert fingerprint(jaxact.elu) != fingerprint(jaxact.celu) != fingerprint(jaxact.selu)
+    assert fingerprint(jaxact.tanh) == fingerprint(jax.jit(jaxact.tanh))
+    assert expression_digest(lambda x: x * 0.5) != expression_digest(lambda x: x * 0.50001)
+    assert expression_digest(lambda x: x - x * x) != expression_digest(lambda x: x * x - x)
+
+
+def evaluate_with_masked_products(jaxpr, *arguments):
+    """As with AVX-512, where a factor that was selected to be 1 leaves the other's bits alone."""
+    known = dict(
+        zip((*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars), (*jaxpr.consts, *arguments), strict=True)
+    )
+
+    def read(atom):
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        if (body := _compat.call_body(equation)) is not None:
+            results = evaluate_with_masked_products(body, *operands)
+        else:
+            results = _compat.bind_again(equation, operands, equation.params)
+        if equation.primitive.name == "mul":
+            a, b = map(np.asarray, operands)
+            results = [np.where(b == 1, a, np.where(a == 1, b, results[0]))]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_subnormals_do_not_depend_on_whether_a_product_by_1_is_skipped(name):
+    x = np.float32([-1.17e-38, -1e-45, 1e-45, 1.17e-38])
+    (lowered,) = choices(uses_of(public(name), x), "portable")
+    results = evaluate_with_masked_products(lowered.trace(), x)
+    assert_within(REFERENCES[name].bounds, references.measure(name, x), x, results, (0,))
 
 
 def test_error_measure():
@@ -238,14 +236,17 @@ def test_bounds_survive_fusion_with_the_caller(name):
 def test_third_and_fourth_derivatives(name):
     points = np.float32([-30, -6.5, -2.5, -1.25, -0.5, -1e-3, 0, 1e-3, 0.3, 0.7, 1.5, 2.25, 4, 30])
     tails = np.float32([50, 87, 95, 130, 132, 1e4, 1e13, 1e20, 3e38, INF])
-    if name == "softrelu_inverse":
+    if REFERENCES[name].limits.left_value is None:
         points = points[points > 0.1]
     else:
         tails = np.append(tails, -tails)
     # At 0 the elu family takes the left side's derivatives, and softsign the right side's.
     side = -1 if name in ("elu", "celu", "selu") else 1
     with mpmath.workdps(30):
-        true = [list(mpmath.diffs(DEFINITIONS[name], float(x), 4, direction=side)) for x in points]
+        true = [
+            list(mpmath.diffs(REFERENCES[name].definition, float(x), 4, direction=side))
+            for x in points
+        ]
     functions = derivatives(public(name), [reverse, forward, reverse, forward])[3:]
     results = jax.jit(together(functions))(np.append(points, tails))
     for order, result in zip((3, 4), np.asarray(results), strict=True):
@@ -267,7 +268,7 @@ def test_softrelu_inverse_at_its_pole():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_limits(name):
-    f, limits = public(name), LIMITS[name]
+    f, limits = public(name), REFERENCES[name].limits
     for x, value, slope in (-INF, *limits[:2]), (INF, *limits[2:]):
         if value is not None:
             # The eager test's shape, whose compiled programs this reuses.

@@ -17,11 +17,7 @@ import jaxact
 
 NAMES = list(references.REFERENCES)
 KINKED = ["relu", "relu6", "leaky_relu", "hard_tanh", "hard_sigmoid", "hard_swish", "elu", "selu"]
-PARAMETRIC = {
-    "leaky_relu": lambda x, a: np.where(x >= 0, x, a * x),
-    "elu": lambda x, a: np.where(x > 0, x, a * np.expm1(x)),
-    "celu": lambda x, a: np.where(x > 0, x, a * np.expm1(x / a)),
-}
+PARAMETRIC = {name: r.parameter.formula for name, r in references.REFERENCES.items() if r.parameter}
 
 
 def public(name):
@@ -35,7 +31,7 @@ def normal(*shape, dtype=np.float32):
 @pytest.mark.parametrize("name", NAMES)
 def test_types(name):
     f = public(name)
-    integer = np.int8 if name in ("relu", "relu6") else np.float32
+    integer = np.int8 if references.REFERENCES[name].keeps_integers else np.float32
     for given, expected in (np.int8, integer), (bool, np.float32), (jnp.bfloat16, jnp.bfloat16):
         assert jax.eval_shape(f, jnp.ones(3, given)).dtype == expected
     assert jax.eval_shape(f, 1.0).weak_type
@@ -87,6 +83,15 @@ def test_half_precision_second_derivative_is_rounded_once():
     x, large = jnp.float16(8), jnp.float16(1024)
     _, got = jax.jvp(lambda x: jax.vjp(jaxact.softrelu, x)[1](large)[0], (x,), (large,))
     assert got == np.float16(2**20 * references.in_float64("softrelu", np.array(8.0))[2])
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("gelu")])
+def test_one_declaration_serves_activation_and_the_arity_table(name):
+    x = abs(normal(4))
+    y, pullback = jax.vjp(public(name), jnp.asarray(x))
+    np.testing.assert_array_equal(jaxact.activation(x, name.upper()), y)
+    keeps_output = jax.tree.leaves(pullback)[0] is y
+    assert jaxact.shapes.grad_num_inputs(name) == (2 if keeps_output else 3)
 
 
 def test_relu_keeps_its_output():

@@ -1,25 +1,19 @@
-"""Choosing and seeing the lowering, and the JAX internals that the choice rests on."""
+"""Choosing and seeing the lowering."""
 
 import concurrent.futures
-import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import cotangents, on_cpu, python, with_gradients
-from jax.experimental.serialize_executable import serialize
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from operators import TYPICAL, values
 
 import jaxact
-from jaxact import _compat
-from jaxact.lowering import dispatch
-from jaxact.lowering.native import loader
-from jaxact.primitives._bilinear import CONV
+from jaxact.lowering._core.setting import Setting, current_setting, use_setting
+from jaxact.lowering._native import library
+from jaxact.primitives._linear import operators
 from jaxact.testing import assert_implementations_agree
 
 X = np.float32(values((4, 6, 2)))
@@ -119,10 +113,54 @@ def test_explain_records_and_table():
     assert (record.shapes, record.dtypes) == (((4, 6, 2),), ("float64",))
     assert record.declined == {"native": "kernels do not take float64"}
     assert str(records).splitlines() == [
-        "operator         implementation  operands        declined",
-        "jaxact_max_pool  cpu             float64[4,6,2]  native: kernels do not take float64",
+        "operator         implementation  form      operands        declined",
+        "jaxact_max_pool  cpu             portable  float64[4,6,2]  "
+        "native: kernels do not take float64",
     ]
     assert jaxact.explain(jnp.sin, X) == []
+
+
+@pytest.mark.parametrize(
+    "kernel, groups, setting, form, declined",
+    [
+        ((3, 1, 2), 2, "auto", "depthwise_kernel", []),
+        ((3, 2, 2), 1, "auto", "matrix_kernel", ["depthwise_kernel"]),
+        ((3, 1, 2), 2, "xla", "shifted_slices", ["depthwise_kernel", "matrix_kernel"]),
+        ((1, 2, 2), 1, "xla", "pointwise", ["depthwise_kernel", "matrix_kernel", "shifted_slices"]),
+    ],
+)
+def test_explain_names_the_form_and_those_that_declined(kernel, groups, setting, form, declined):
+    with jaxact.implementation(setting):
+        (record,) = jaxact.explain(
+            lambda *a: jaxact.conv(*a, groups=groups), X, np.ones(kernel, "f")
+        )
+    assert record.form == form
+    assert [name for name, reason in record.declined_forms if reason] == declined
+    assert list(record.declined) == ([] if setting == "auto" else ["native"])
+
+
+def test_explain_follows_a_decomposition():
+    def forms(axis):
+        return [
+            (r.operator, r.form)
+            for r in jaxact.explain(lambda x: jaxact.layer_norm(x, axis=axis), X)
+        ]
+
+    assert forms(-1) == [("jaxact_layer_norm", "row_kernel")]
+    assert forms(1) == [
+        ("jaxact_layer_norm", "decomposition"),
+        ("jaxact_moments", "reduction_kernel"),
+        ("jaxact_affine", "portable"),
+    ]
+
+
+def test_a_form_can_be_asked_first():
+    def depthwise(x):
+        return jaxact.conv(x, np.ones((3, 1, 2), "f"), groups=2)
+
+    for form, target in ("matrix_kernel", "@jaxact_conv("), ("pointwise", "@jaxact_depthwise("):
+        with use_setting(Setting("auto", form)):
+            assert target in jax.jit(depthwise).lower(X).as_text()
 
 
 def test_explain_looks_into_control_flow_and_gradients():
@@ -165,39 +203,8 @@ def test_one_function_run_exported_and_sharded_in_turn():
     assert choices(manual, sharded) == [("jaxact_max_pool", "native")]
 
 
-def test_the_internals_that_compat_reads():
-    seen = []
-
-    def lower(ctx, x):
-        seen.append((_compat.is_export(ctx), _compat.is_partitioned(ctx)))
-        return [x]
-
-    probe = Primitive("probe")
-    probe.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(probe, lower)
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
-    sharded = jax.device_put(X, NamedSharding(mesh, P("a")))
-
-    jax.jit(probe.bind).lower(X)
-    jax.export.export(jax.jit(probe.bind))(X)
-    jax.jit(probe.bind).lower(sharded)
-    for manual in {"a"}, {"a", "b"}:
-        options = {"in_specs": P("a"), "out_specs": P("a"), "axis_names": manual}
-        jax.jit(jax.shard_map(probe.bind, mesh=mesh, **options)).lower(sharded)
-    assert seen == [(False, False), (True, False), (False, True), (False, True), (False, False)]
-
-
-def test_the_product_fence_changes_no_value():
-    x = np.float32([np.nan, -np.inf, np.finfo("f").max, np.finfo("f").tiny, 1 / 3, -0.0])
-    assert jax.jit(_compat.fence_product)(x).tobytes() == x.tobytes()
-
-
-def test_weakly_typed():
-    assert jax.typeof(_compat.weakly_typed(jnp.asarray(X))).weak_type
-
-
 def test_without_kernels_explain_says_why(monkeypatch):
-    monkeypatch.setattr(loader, "status", lambda: loader.Status(problem="they were not built"))
+    monkeypatch.setattr(library, "status", lambda: library.Status(problem="they were not built"))
     assert not jaxact.load_native()
     (record,) = jaxact.explain(pool, X[:1], platform="cpu")
     assert (record.implementation, record.declined) == ("cpu", {"native": "they were not built"})
@@ -214,26 +221,6 @@ def test_python_m_jaxact():
 def test_a_misspelt_default_is_refused():
     process = python("-c", "import jaxact", check=False, JAXACT_IMPLEMENTATION="fast")
     assert "unknown JAXACT_IMPLEMENTATION 'fast'" in process.stderr
-
-
-LOADER = """
-import pickle, sys
-import jax, jaxact
-from jax.experimental.serialize_executable import deserialize_and_load
-
-jax.config.update("jax_num_cpu_devices", 2)  # This fails if the import has started a backend.
-assert jaxact.load_native()
-with open(sys.argv[1], "rb") as file:
-    program, x = pickle.load(file)
-print(deserialize_and_load(*program, execution_devices=jax.devices()[:1])(x).tolist())
-"""
-
-
-def test_load_native_lets_another_process_load_an_executable(tmp_path):
-    path, lowered = tmp_path / "executable.pickle", jax.jit(pool).lower(X)
-    assert calls_a_kernel(lowered)
-    path.write_bytes(pickle.dumps((serialize(lowered.compile()), X)))
-    assert python("-c", LOADER, str(path)).stdout.strip() == str(pool(X).tolist())
 
 
 class TestAssertImplementationsAgree:
@@ -257,16 +244,16 @@ class TestAssertImplementationsAgree:
     )
     def test_finds_a_wrong_value(self, fault):
         def model(x):
-            return fault(x) if dispatch.current_implementation() == "xla" else x
+            return fault(x) if current_setting().implementation == "xla" else x
 
         with pytest.raises(AssertionError, match="differs between 'xla' and 'portable'"):
             assert_implementations_agree(model, X)
 
     def test_finds_a_kernel_gradient_in_the_wrong_layout(self, monkeypatch):
-        operator = CONV.kernel_gradient
-        right = operator.lowerings.native
+        operator = operators.conv.kernel_gradient
+        right, *others = operator.candidates
         wrong = right._replace(run=lambda *a, **params: right.run(*a, **params).swapaxes(0, 1))
-        monkeypatch.setattr(operator, "lowerings", operator.lowerings._replace(native=wrong))
+        monkeypatch.setattr(operator, "candidates", [wrong, *others])
         # No other test has these shapes, so no cache holds the right or keeps the wrong program.
         x, kernel = np.float32(values((1, 3, 3, 19))), np.float32(values((2, 2, 1, 19)))
         with pytest.raises(AssertionError, match=r"gradient\[1\] differs between 'auto'"):
@@ -274,7 +261,7 @@ class TestAssertImplementationsAgree:
 
     def test_tolerance(self):
         def model(x):
-            return x * (1.001 if dispatch.current_implementation() == "auto" else 1)
+            return x * (1.001 if current_setting().implementation == "auto" else 1)
 
         assert_implementations_agree(model, X, tolerance=0.002)
         with pytest.raises(AssertionError, match="'auto'"):

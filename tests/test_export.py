@@ -21,9 +21,13 @@ from operators import OPERATORS, SAMPLES, TYPICAL, Sample, values
 PLATFORMS = ["cpu", "cuda", "rocm", "tpu"]
 
 CONSUMER = """
-import pickle, sys
+import collections, pickle, sys
 sys.modules["jaxact"] = None  # Importing it now fails.
 import jax
+
+# What docs/transformations.md gives for reading batch_norm's statistics without jaxact.
+Stats = collections.namedtuple("Stats", ["mean", "var", "count"])
+jax.export.register_namedtuple_serialization(Stats, serialized_name="jaxact.BatchStats")
 
 with open(sys.argv[1], "rb") as file:
     options, programs = pickle.load(file)
@@ -32,7 +36,7 @@ results = {
     for name, (blob, args) in programs.items()
 }
 with open(sys.argv[1], "wb") as file:
-    pickle.dump(jax.device_get(results), file)
+    pickle.dump({name: jax.tree.leaves(jax.device_get(r)) for name, r in results.items()}, file)
 """
 
 
@@ -49,7 +53,7 @@ def test_a_symbolic_batch_on_every_platform_runs_without_jaxact(tmp_path):
         specs = [like(x, (batch, *x.shape[1:])) if i < batched else x for i, x in enumerate(arrays)]
         results = jax.eval_shape(sample, *specs)
         factors = [like(w, y.shape) for w, y in zip(factors, results, strict=False)]
-        program = jax.jit(with_gradients(sample))
+        program = jax.jit(lambda a, w, s=sample: (s.result(*a), with_gradients(s)(a, w)[1]))
         exported = export.export(program, platforms=PLATFORMS)(specs, factors)
         programs[sample.name] = exported.serialize(), args
     path = tmp_path / "programs.pickle"
@@ -58,6 +62,13 @@ def test_a_symbolic_batch_on_every_platform_runs_without_jaxact(tmp_path):
     results = pickle.loads(path.read_bytes())
     for sample in TYPICAL:
         assert_close(results[sample.name], expected(sample), context=sample.name)
+
+
+@pytest.mark.parametrize("sample", TYPICAL, ids=repr)
+def test_results_keep_their_containers_through_serialization(sample):
+    arrays = sample.arrays(np.float32)
+    loaded = export.deserialize(export.export(jax.jit(sample.result))(*arrays).serialize())
+    assert loaded.out_tree == jax.tree.structure(jax.eval_shape(sample.result, *arrays))
 
 
 def _sample(name, *shapes, **options):

@@ -12,7 +12,7 @@ from jax import lax
 from operators import OPERATORS, SAMPLES, TYPICAL, Sample
 
 import jaxact
-from jaxact.lowering.gpu import linear as gpu
+from jaxact.lowering._linear import cudnn
 
 CONVOLUTIONS = [sample for sample in SAMPLES if sample.operator.name.startswith("conv")]
 PRODUCTS = [OPERATORS[name].samples[0] for name in ("dense", "conv", "conv_transpose")]
@@ -94,7 +94,7 @@ def test_dense_takes_a_named_algorithm():
 @pytest.mark.parametrize("dtype, limit", [("float32", 17), ("bfloat16", 17), ("float32", 1)])
 def test_a_call_too_large_for_cudnn_is_split_along_the_batch(sample, dtype, limit, monkeypatch):
     """An example has 8 entries, so they go in twos; or singly, if even one is too large."""
-    monkeypatch.setattr(gpu, "MAX_ELEMENTS", limit)
+    monkeypatch.setattr(cudnn, "MAX_ELEMENTS", limit)
     parts = 3 if limit == 17 else np.prod(sample.shapes[0][:-2])
     assert len(products(training_step(sample, dtype))) == 3 * parts
     for lowering in "gpu", "decomposed":
@@ -144,9 +144,49 @@ def test_cudnn_is_the_default_and_decomposed_forms_insert_no_zeros(sample):
         assert not re.search(r"lhs_dilate = \[[^\]]*[2-9]", text)
 
 
-@pytest.mark.parametrize("sample", TYPICAL, ids=repr)
-def test_explain_gives_the_choices(sample):
+@pytest.mark.parametrize(
+    "name, setting, forms",
+    [
+        (
+            "dense-0",
+            "auto",
+            {
+                "dense": "cublas",
+                "dense_data_grad": "cublas",
+                "dense_kernel_grad": "cublas",
+                "bias_grad": "portable",
+            },
+        ),
+        ("conv-2", "auto", dict.fromkeys(("conv", "conv_transpose", "conv_kernel_grad"), "cudnn")),
+        (
+            "conv-2",
+            "decomposed",
+            dict.fromkeys(("conv", "conv_transpose", "conv_kernel_grad"), "unrolled_slices"),
+        ),
+        (
+            "conv-4",
+            "decomposed",
+            {"conv": "cudnn", "conv_transpose": "cudnn_phases", "conv_kernel_grad": "cudnn"},
+        ),
+        ("max_pool-0", "auto", {"max_pool_argmax": "unrolled", "max_pool_grad": "unrolled"}),
+        ("softmax-0", "auto", {"softmax": "portable", "softmax_grad": "portable"}),
+        ("sigmoid-0", "auto", {"sigmoid": "portable", "sigmoid_grad": "portable"}),
+        (
+            "layer_norm-0",
+            "auto",
+            {
+                "layer_norm": "decomposition",
+                "moments": "two_pass",
+                "affine": "portable",
+                "layer_norm_grad": "closed_form",
+            },
+        ),
+    ],
+)
+def test_the_forms_that_a_gpu_gets(name, setting, forms):
+    (sample,) = (sample for sample in SAMPLES if sample.name == name)
     args = with_gradients(sample), sample.arrays(np.float32), cotangents(sample)
-    records = jaxact.explain(*args, platform="cuda")
-    assert records or sample.operator.name == "update_running_stats"
+    with jaxact.implementation(setting):
+        records = jaxact.explain(*args, platform="cuda")
+    assert {r.operator.removeprefix("jaxact_"): r.form for r in records} == forms
     assert all((record.implementation, record.declined) == ("gpu", {}) for record in records)

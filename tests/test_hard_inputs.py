@@ -199,26 +199,6 @@ def test_lrn_s_squares_do_not_overflow():
     assert_gives(lambda x: jaxact.lrn(x, 1, alpha=1, beta=0.5), column(3e19, -3e38), [1, -1])
 
 
-@pytest.mark.parametrize("lowering", CPU_LOWERINGS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_product_before_a_sum_is_compiled_right(lowering, dtype):
-    """jaxlib 0.10.2 gets thousands of these rows wrong when it fuses the two."""
-    rng = np.random.default_rng(0)
-    x, w = (rng.integers(-3, 4, shape).astype(dtype) for shape in ((40001, 3), (3, 3)))
-    forms = [
-        jax.vmap(lambda r, w: (jaxact.dense(r, w) ** 2).sum(), (0, None)),
-        jax.vmap(lambda r, w: (jaxact.dense(w.T, r[:, None]) ** 2).sum(), (0, None)),
-        lambda x, w: (jaxact.dense(w.T, x.T) ** 2).sum(0),
-        lambda x, w: (jaxact.conv(w.T, x.T[None]) ** 2).sum(0),
-        lambda x, w: (jaxact.conv_transpose(w.T, x[None]) ** 2).sum(0),
-    ]
-    with jax.enable_x64(dtype is np.float64):
-        for form in forms:
-            np.testing.assert_array_equal(
-                run(lowering, form, x, w, jit=jax.jit), ((x @ w) ** 2).sum(1)
-            )
-
-
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_a_transposed_convolution_never_multiplies_by_inserted_zeros(groups):
     x, kernel = values((3, 3, 4)), values((3, 2, 4 // groups, 4))

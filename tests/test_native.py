@@ -1,46 +1,99 @@
-"""The C++ kernels: every instruction set, threads, and the ways that loading or a call can fail."""
+"""The C++ kernels: every instruction set, threads and memory."""
 
 import concurrent.futures
-import os
-import subprocess
-import sys
+import json
 from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
+import native_cases
 import numpy as np
 import pytest
+from harness import on_cpu, python
 
 import jaxact
-from jaxact.lowering.native import loader
+from jaxact.lowering._native import library
+
+CASES = Path(__file__).with_name("native_cases.py")
+# The libraries that this CPU runs. `make sanitize LANES=16` has AVX-512's vector width on any.
+ISAS = library.Library("baseline").supported_isas()
 
 
 @pytest.fixture(autouse=True)
 def kernels_on_cpu():
-    assert jaxact.load_native(), loader.status().problem
-    with jax.default_device(jax.devices("cpu")[0]):
+    assert jaxact.load_native(), library.status().problem
+    with on_cpu():
         yield
 
 
-def python(*arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
-        capture_output=True,
-        text=True,
-        timeout=1800,
+@pytest.mark.parametrize("isa", ISAS)
+def test_each_instruction_set_agrees_with_the_portable_formulas(isa):
+    output = python(CASES, str(ISAS.index(isa)), "2", JAXACT_MAX_ISA=isa.upper()).stdout
+    assert output.startswith(f"{isa}: all")
+
+
+@pytest.mark.parametrize("cap", library.ISAS)
+def test_the_cap_picks_the_best_library_that_the_cpu_runs(cap, monkeypatch):
+    monkeypatch.setenv("JAXACT_MAX_ISA", cap)
+    monkeypatch.setattr(library.Library, "register", lambda self: None)
+    monkeypatch.setattr(library.Library, "__init__", lambda self, isa: setattr(self, "isa", isa))
+    for count, best in enumerate(library.ISAS, 1):
+        monkeypatch.setattr(
+            library.Library, "supported_isas", lambda self, n=count: library.ISAS[:n]
+        )
+        assert library.status.__wrapped__().library.isa == min(cap, best, key=library.ISAS.index)
+
+
+def test_scratch_space_does_not_depend_on_the_instruction_set(monkeypatch):
+    libraries, sizes = [library.Library(isa) for isa in ISAS], {}
+    scratch_bytes = library.Library.scratch_bytes
+
+    def on_every_library(self, kernel, attributes, threads):
+        for count in 1, 64:
+            (size,) = {scratch_bytes(other, kernel, attributes, count) for other in libraries}
+            sizes[kernel] = max(sizes.get(kernel, 0), size)
+        return scratch_bytes(self, kernel, attributes, threads)
+
+    monkeypatch.setattr(library.Library, "scratch_bytes", on_every_library)
+    rng = np.random.default_rng(7)
+    for _, fn, shapes in (case for _ in range(3) for case in native_cases.cases(rng)):
+        operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        jax.jit(lambda *a, fn=fn: jax.vjp(fn, *a)[1](fn(*a))).lower(*operands)
+    assert set(sizes) == set(libraries[0].kernels)
+    assert all(
+        sizes[kernel]
+        for kernel in ("conv", "conv_kernel_grad", "depthwise_kernel_grad", "row_norm_grad")
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
-@pytest.mark.parametrize("cap", range(len(loader.ISAS)), ids=loader.ISAS)
-def test_each_instruction_set_agrees_with_the_portable_formulas(cap):
-    script = Path(__file__).with_name("native_cases.py")
-    output = python(script, cap, 2, JAXACT_MAX_ISA=loader.ISAS[cap].upper())
-    best = loader.status().library.jaxact_best_isa()
-    assert output.startswith(loader.ISAS[min(cap, best)])
+def test_xla_counts_scratch_space():
+    x, kernel = jnp.ones((600, 1024)), jnp.ones((1024, 1024))
+    memory = jax.jit(jaxact.dense).lower(x, kernel).compile().memory_analysis()
+    assert kernel.nbytes <= memory.temp_size_in_bytes < 2 * kernel.nbytes
+
+
+UNDER_A_LIMIT = """
+import json, pathlib, resource
+import jax, jax.numpy as jnp, jaxact
+
+x = jnp.ones((2, 8_000_000))
+compiled = jax.jit(lambda x: jaxact.lrn(x, 5)).lower(x).compile()
+jaxact.lrn(x[:, :200_000], 5).block_until_ready()  # Starts the threads.
+memory = compiled.memory_analysis()
+mapped = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+limit = mapped + memory.output_size_in_bytes + memory.temp_size_in_bytes + 48 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+y = compiled(x).block_until_ready()
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print(json.dumps([y[:, 2:-2].min().item(), y[:, 2:-2].max().item()]))
+"""
+
+
+def test_a_long_row_needs_no_memory_that_xla_has_not_counted():
+    np.testing.assert_allclose(
+        json.loads(python("-c", UNDER_A_LIMIT).stdout), 1.0001**-0.75, rtol=1e-6
+    )
 
 
 def test_many_threads_with_many_calls_neither_hang_nor_differ():
@@ -62,77 +115,6 @@ def test_many_threads_with_many_calls_neither_hang_nor_differ():
         )
         for result in runs:
             chex.assert_trees_all_equal(result, expected)
-
-
-@pytest.mark.parametrize(
-    ("operand", "integers", "message"),
-    [
-        (np.ones((4, 5), np.float32), [1, 4, 6], "size does not match"),
-        (np.ones((4, 5), np.int32), [1, 4, 5], "type does not match"),
-        (np.ones((4, 5), np.float32), [1, -4, -5], "out of range"),
-        (np.ones((4, 5), np.float32), [2**40, 2**40, 2**40], "overflows"),
-        (np.ones((4, 5), np.float32), [1, 4], "too few"),
-    ],
-)
-def test_handler_checks_buffers_against_attributes(operand, integers, message):
-    call = jax.ffi.ffi_call("jaxact_transpose", jax.ShapeDtypeStruct((5, 4), np.float32))
-    attributes = {"integers": np.array(integers, np.int64), "reals": np.zeros(0)}
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(call(operand, kernel="transpose", **attributes))
-
-
-# A handler that claims an FFI version from the future, as one built on newer headers would.
-FUTURE_LIBRARY = """
-#include "xla/ffi/api/c_api.h"
-extern "C" {
-XLA_FFI_Error* jaxact_handler(XLA_FFI_CallFrame* frame) {
-  XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 9999};
-  return nullptr;
-}
-int jaxact_best_isa() { return 0; }
-const char* jaxact_kernel_name(int i) { return i ? nullptr : "max_pool"; }
-long jaxact_scratch_bytes() { return 0; }
-}
-"""
-
-FALLS_BACK = """
-import pathlib, sys
-import jax.numpy as jnp
-import jaxact
-from jaxact.lowering.native import loader
-
-loader.library_path = lambda isa: pathlib.Path(sys.argv[1])
-pool = lambda x: jaxact.max_pool(x, (2,))
-x = jnp.arange(4.0)[:, None]
-(record,) = jaxact.explain(pool, x)
-print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.declined["native"])
-"""
-
-
-@pytest.mark.parametrize(
-    ("kind", "reason"), [("future", "refused"), ("damaged", "refused"), ("missing", "compiler")]
-)
-def test_unusable_library_leaves_jaxact_on_stablehlo(tmp_path, kind, reason):
-    library = tmp_path / "kernels.so"
-    if kind == "future":
-        command = [
-            "c++",
-            "-shared",
-            "-fPIC",
-            "-I",
-            jax.ffi.include_dir(),
-            "-xc++",
-            "-",
-            "-o",
-            library,
-        ]
-        subprocess.run(command, input=FUTURE_LIBRARY, text=True, check=True)
-    elif kind == "damaged":
-        library.write_bytes(b"not a library")
-    output = python("-c", FALLS_BACK, library)
-    assert output.startswith("[1. 3.] cpu False")
-    assert reason in output
 
 
 @pytest.mark.parametrize("outputs", [1, 20])

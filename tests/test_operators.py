@@ -1,6 +1,7 @@
 """What holds for every operator in the table: values, derivatives, types and arguments."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from harness import (
     cotangents,
     difference,
     distinct_lowerings,
+    every_form,
     expected,
     floats,
     moved,
@@ -33,14 +35,20 @@ LAYERS = [sample for sample in SAMPLES if not sample.operator.elementwise]
 
 
 def test_every_public_operator_has_a_row():
+    others = {
+        "accelerate",
+        "activation",
+        "conv_general_dilated",
+        "explain",
+        "implementation",
+        "load_native",
+    }
     exported = (getattr(jaxact, name) for name in jaxact.__all__)
-    primitives = [f for f in exported if "jaxact.primitives" in getattr(f, "__module__", "")]
-    others = {"activation", "BatchStats", "conv_general_dilated"}
-    assert {f.__name__ for f in primitives} - others == set(OPERATORS)
+    assert {f.__name__ for f in exported if inspect.isfunction(f)} - others == set(OPERATORS)
 
 
 @every_sample
-def test_values_and_derivatives_on_every_lowering(sample):
+def test_values_and_derivatives_in_every_form(sample):
     directions = sample.arrays(seed=1)
 
     def program(arrays, directions, cotangents):
@@ -51,7 +59,7 @@ def test_values_and_derivatives_on_every_lowering(sample):
     tangents = reference_tangents(sample, sample.arrays(), directions)
     want = expected(sample)[0], expected(sample), tangents
     with strict_promotion():
-        for lowering in distinct_lowerings(program, *args):
+        for lowering in every_form(program, *args):
             assert_close(run(lowering, program, *args), want, context=lowering)
 
 

@@ -6,14 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import CPU_LOWERINGS, cotangents, lowered_as, on_cpu, quick_jit, with_gradients
+from harness import (
+    CPU_LOWERINGS,
+    cotangents,
+    lowered_as,
+    on_cpu,
+    quick_jit,
+    uses_of,
+    with_gradients,
+)
 from operators import OPERATORS, SAMPLES, TYPICAL, Sample
 
 import jaxact
 from jaxact import ShapeError, shapes
-from jaxact._explain import operator_equations
-from jaxact.primitives import _define
-from jaxact.shapes.gradients import GRADIENTS
+from jaxact.primitives._core import operator as machinery
 
 HUGE = 2**32
 
@@ -70,8 +76,8 @@ def test_grad_num_inputs():
 
 
 @pytest.fixture(scope="module")
-def derivative_equations():
-    """One use of each derivative primitive, as (operator, avals, params) by name."""
+def derivative_uses():
+    """One use of each primitive, by name."""
     found = {}
     for sample in TYPICAL:
 
@@ -80,26 +86,41 @@ def derivative_equations():
                 arrays, cotangents(sample)
             )
 
-        jaxpr = jax.make_jaxpr(both)(sample.arrays(np.float32)).jaxpr
-        found |= {equation[0].name: equation for equation in operator_equations(jaxpr)}
+        found |= {use.operator.name: use for use in uses_of(both, sample.arrays(np.float32))}
     return found
 
 
 DERIVATIVES = [
     operator.name
-    for operator in _define.OPERATORS.values()
+    for operator in machinery.OPERATORS.values()
     if operator.name.endswith(("_grad", "_tangent", "_transpose"))
 ]
+# The operands that each requires, where these are not two.
+REQUIRED = {
+    **dict.fromkeys(("bias_grad", "sum_pool_grad", "adaptive_bins_grad"), 1),
+    **dict.fromkeys(("lp_pool_grad", "lp_pool_tangent"), 3),
+    "affine_grad": 4,
+    "layer_norm_grad": 9,
+    "layer_norm_tangent": 11,
+    "rms_norm_grad": 8,
+    "rms_norm_tangent": 9,
+}
+# Those that take a bias or a parameter besides.
+WITH_OPTIONAL = {
+    "dense_data_grad",
+    "conv_transpose",
+    *(f"{name}_grad" for name, row in OPERATORS.items() if row.elementwise and row.operands[1:]),
+}
 
 
 @pytest.mark.parametrize("name", DERIVATIVES)
-def test_a_gradient_checks_its_operands_against_the_table(name, derivative_equations):
-    operator, avals, params = derivative_equations[name]
-    declared = GRADIENTS[name.removesuffix("_grad").replace("_transpose", "_data")]
-    least, most = len(declared.operands), len(declared.operands + declared.optional)
+def test_a_gradient_checks_its_operands(name, derivative_uses):
+    operator, avals, setting, vmaps, params = derivative_uses[name]
+    least = REQUIRED.get(name, 2)
+    most = least + (name in WITH_OPTIONAL)
 
     def evaluate(*avals):
-        return operator.primitive.abstract_eval(*avals, **params)
+        return operator.primitive.abstract_eval(*avals, setting=setting, vmaps=vmaps, **params)
 
     assert least <= len(avals) <= most
     for count in least - 1, most + 1:
@@ -109,7 +130,7 @@ def test_a_gradient_checks_its_operands_against_the_table(name, derivative_equat
         with pytest.raises(ShapeError, match="must have .*type"):
             evaluate(*avals[:i], aval.update(dtype=np.dtype(bool)), *avals[i + 1 :])
         if name != "bias_grad":  # It takes any shape.
-            with pytest.raises(ShapeError, match="must have shape"):
+            with pytest.raises(ShapeError, match="must have shape|does not broadcast"):
                 evaluate(
                     *avals[:i], aval.update(shape=[n + 5 for n in aval.shape]), *avals[i + 1 :]
                 )

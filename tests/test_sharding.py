@@ -15,8 +15,7 @@ from harness import (
     quick_jit,
     with_gradients,
 )
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from operators import OPERATORS, TYPICAL, values
 from references import normalization
 
@@ -66,15 +65,10 @@ def test_a_sharded_batch_stays_sharded(sample, mode):
 
 
 @pytest.mark.parametrize(
-    "sample, dtype",
-    [
-        *((sample, "float32") for sample in TYPICAL),
-        # These have a derivative rule of their own for half precision.
-        *((s, "bfloat16") for s in TYPICAL if s.operator.keeps_type_of_x or "lp_pool" in s.name),
-    ],
-    ids=str,
+    "sample", [s for s in TYPICAL if s.operator.keeps_type_of_x or "lp_pool" in s.name], ids=repr
 )
-def test_shard_map_with_its_checks_runs_the_native_kernels(sample, dtype):
+def test_shard_map_in_half_precision_runs_the_native_kernels(sample):
+    """These are differentiated in float32. test_candidates.py has every operator in float32."""
     mesh, specs = make_mesh(), batch_specs(sample)
     local, out_specs = sample, P("batch")
     if sample.operator.name == "batch_norm":
@@ -84,7 +78,7 @@ def test_shard_map_with_its_checks_runs_the_native_kernels(sample, dtype):
             return jax.tree.leaves(jaxact.batch_norm(*arrays, axis_name="batch"))
 
     mapped = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
-    program, arrays = with_gradients(mapped), sample.arrays(dtype)
+    program, arrays = with_gradients(mapped), sample.arrays("bfloat16")
     args = place(mesh, arrays, specs), cotangents(sample)
     with jax.set_mesh(mesh):
         _, text = assert_runs_without_gathering(program, args, expected(sample))
@@ -140,6 +134,55 @@ def test_a_partly_manual_shard_map_uses_stablehlo(name):
     assert 'custom_call_target="jaxact' not in text
     records = jaxact.explain(mapped, *args[0], platform="cpu")
     assert "native" not in {record.implementation for record in records}
+
+
+def result_spec(fn, *operands):
+    """The explicit sharding of a result, from the shape and the sharding of each operand."""
+    mesh = make_mesh(a=2, b=2)
+    types = [
+        jax.ShapeDtypeStruct(s, np.float32, sharding=NamedSharding(mesh, p)) for s, p in operands
+    ]
+    with jax.set_mesh(mesh):
+        return jax.make_jaxpr(fn)(*types).out_avals[0].sharding.spec
+
+
+@pytest.mark.parametrize(
+    "fn, operands, spec",
+    [
+        # The contracted axis is as long as the result's last, and is no source of it.
+        (jaxact.dense, [((4, 8), P("a", "b")), ((8, 8), P())], P("a", None)),
+        (jaxact.dense, [((4, 8), P("a")), ((8, 6), P(None, "b"))], P("a", "b")),
+        (jaxact.dense, [((4, 8), P("a")), ((8, 6), P(None, "a"))], P("a", None)),
+        (
+            jaxact.conv_transpose,
+            [((4, 2, 8), P("a")), ((1, 8, 8), P(None, None, "b"))],
+            P("a", None, None),
+        ),
+        (
+            jaxact.conv_transpose,
+            [((4, 2, 8), P("a")), ((1, 6, 8), P(None, "b"))],
+            P("a", None, "b"),
+        ),
+        (
+            functools.partial(jaxact.conv, groups=8),
+            [((4, 5, 8), P("a", None, "b")), ((3, 1, 8), P())],
+            P("a", None, "b"),
+        ),
+        (
+            functools.partial(jaxact.max_pool, window=(2,)),
+            [((4, 8, 2), P("a", "b"))],
+            P("a", None, None),
+        ),
+        (jaxact.layer_norm, [((4, 8), P("a")), ((8,), P("b"))], P("a", "b")),
+        (
+            jax.vmap(jaxact.dense),
+            [((4, 4, 4), P("b", "a")), ((4, 4, 4), P("b"))],
+            P("b", "a", None),
+        ),
+    ],
+)
+def test_a_result_axis_is_sharded_like_the_one_that_it_comes_from(fn, operands, spec):
+    assert result_spec(fn, *operands) == spec
 
 
 def test_pmap_and_eager_unchecked_shard_map():

@@ -1,4 +1,4 @@
-"""Fits the activations' polynomials and writes jaxact/lowering/elementwise/_coefficients.py.
+"""Fits the activations' polynomials and writes jaxact/lowering/_activations/coefficients.py.
 
     python tools/fit_coefficients.py
 
@@ -14,7 +14,7 @@ from pathlib import Path
 import mpmath as mp
 import numpy as np
 
-OUTPUT = Path(__file__).parents[1] / "jaxact/lowering/elementwise/_coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "jaxact/lowering/_activations/coefficients.py"
 DIGITS = 60
 NODES_PER_COEFFICIENT = 8
 ROUNDS = 20

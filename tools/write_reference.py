@@ -12,13 +12,12 @@ import jaxact
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 SECTIONS = {
-    "primitives.activations": "Activations",
-    "primitives.softmax": "Softmax",
-    "primitives.linear": "Dense and convolution",
-    "primitives.pooling": "Pooling",
-    "primitives.normalization": "Normalisation",
-    "primitives._normalize": "Normalisation",
-    "primitives.lrn": "Normalisation",
+    "primitives._activations": "Activations",
+    "primitives._softmax": "Softmax",
+    "primitives._linear": "Dense and convolution",
+    "primitives._pooling": "Pooling",
+    "primitives._normalization": "Normalisation",
+    "primitives._lrn": "Normalisation",
     "_accelerate": "Existing models",
     "": "Lowerings, errors and warnings",
 }
@@ -54,6 +53,13 @@ def entry(module: ModuleType, name: str) -> str:
     return f"### {name}\n\n`{prefix}{signature(value)}`\n\n" + "\n\n".join(body) + "\n"
 
 
+def defining_module(value: Any) -> str:
+    """Where the source is. A public name's `__module__` is the public module."""
+    if value is jaxact.BatchStats:
+        return defining_module(jaxact.batch_norm)
+    return value.__globals__["__name__"] if inspect.isfunction(value) else "jaxact."
+
+
 def sections() -> Iterator[str]:
     grouped: dict[str, list[str]] = {title: [] for title in SECTIONS.values()}
     for name in jaxact.__all__:
@@ -62,7 +68,7 @@ def sections() -> Iterator[str]:
             grouped[value.__name__] = [entry(value, inner) for inner in value.__all__]
         else:
             home = next(
-                key for key in SECTIONS if f"{value.__module__}.".startswith(f"jaxact.{key}")
+                key for key in SECTIONS if defining_module(value).startswith(f"jaxact.{key}")
             )
             grouped[SECTIONS[home]].append(entry(jaxact, name))
     for title, entries in grouped.items():

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
-from jaxact.primitives import activations, softmax
-
-_ELEMENTWISE = (
-    *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "softplus", "soft_sign"),
-    *("log_sigmoid", "silu", "mish", "hard_sigmoid", "hard_silu", "hard_tanh"),
-)
+from jaxact import _compat
+from jaxact.primitives._activations.glu import glu
+from jaxact.primitives._activations.registry import REPLACEMENTS
+from jaxact.primitives._activations.sigmoid import sigmoid
+from jaxact.primitives._activations.tanh import tanh
+from jaxact.primitives._softmax.functions import log_softmax, softmax
 
 
 class _Pair(NamedTuple):
@@ -28,29 +28,37 @@ class _Pair(NamedTuple):
     axis_from: tuple[str, str] | None = None
 
 
-_PAIRS = {
-    **{name: _Pair(getattr(jax.nn, name), getattr(activations, name)) for name in _ELEMENTWISE},
-    "glu": _Pair(jax.nn.glu, activations.glu, ("split", "axis")),
-    "log_softmax": _Pair(jax.nn.log_softmax, softmax.log_softmax, ("reduce_max", "axes")),
+_WITH_AXIS = {
+    "glu": _Pair(jax.nn.glu, glu, ("split", "axis")),
+    "log_softmax": _Pair(jax.nn.log_softmax, log_softmax, ("reduce_max", "axes")),
     # A named call only where JAX gives softmax its own derivative rule.
-    "_softmax": _Pair(jax.nn.softmax, softmax.softmax, ("reduce_max", "axes")),
+    "_softmax": _Pair(jax.nn.softmax, softmax, ("reduce_max", "axes")),
 }
+
+
+def _pair(equation: JaxprEqn) -> _Pair | None:
+    name = _compat.call_name(equation) or ""
+    if name in REPLACEMENTS:
+        return _Pair(getattr(jax.nn, name), REPLACEMENTS[name])
+    return _WITH_AXIS.get(name)
 
 
 def elementary(equation: JaxprEqn, x: Array) -> Array | None:
     """lax's `logistic` and `tanh`, unless the caller asked the compiler for a given accuracy."""
     if equation.params["accuracy"] is not None:
         return None
-    return (activations.tanh if equation.primitive is primitives.tanh_p else activations.sigmoid)(x)
+    return (tanh if equation.primitive is primitives.tanh_p else sigmoid)(x)
 
 
 def has_known_name(equation: JaxprEqn) -> bool:
-    return _name(equation) in _PAIRS
+    return _pair(equation) is not None
 
 
 def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
     """jaxact's activation, if the call is `jax.nn`'s activation of the same name."""
-    theirs, ours, axis_from = _PAIRS[_name(equation)]
+    if (pair := _pair(equation)) is None:
+        return None
+    theirs, ours, axis_from = pair
     if axis_from is not None:
         name, key = axis_from
         axes = [e.params[key] for e in _equations(equation) if e.primitive.name == name]
@@ -60,15 +68,9 @@ def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
     return ours(*operands) if _is_call_of(theirs, equation) else None
 
 
-def _along(fn: Callable[..., Array], axis: Any, x: Array, *rest: Any) -> Array:
+def _along(fn: Callable[..., Array], axis: int | Sequence[int], x: Array, *rest: Array) -> Array:
     # Besides a mask, softmax's call may hold the constant -inf, which `fn` supplies itself.
     return fn(x, axis, *(where for where in rest if jax.typeof(where).dtype == bool))
-
-
-def _name(equation: JaxprEqn) -> str:
-    if equation.primitive is primitives.custom_jvp_call_p:
-        return equation.params["call_jaxpr"].jaxpr.debug_info.func_name
-    return equation.params["name"] if equation.primitive is primitives.jit_p else ""
 
 
 def _equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -80,28 +82,35 @@ def _equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def _is_call_of(fn: Callable[..., Array], equation: JaxprEqn) -> bool:
-    primitive, (x, *others) = equation.primitive, equation.invars
+    x, *others = equation.invars
     avals = [x.aval, *(atom.aval for atom in others if not isinstance(atom, Literal))]
 
-    def call(*operands: Array) -> Array:
-        return primitive.bind(*operands, **primitive.get_bind_params(equation.params))[0]
-
-    def with_literals(fn: Callable[..., Array], x: Array, *variables: Array) -> Array:
+    def with_literals(x: Array, *variables: Array) -> list[object]:
         rest = iter(variables)
-        return fn(x, *(atom.val if isinstance(atom, Literal) else next(rest) for atom in others))
+        return [x, *(atom.val if isinstance(atom, Literal) else next(rest) for atom in others)]
 
-    pair = partial(with_literals, fn), partial(with_literals, call)
-    has_rule = any(e.primitive is primitives.custom_jvp_call_p for e in _equations(equation))
+    def found(*variables: Array) -> Array:
+        return _compat.bind_again(equation, with_literals(*variables), equation.params)[0]
+
+    def expected(*variables: Array) -> Array:
+        return fn(*with_literals(*variables))
+
     try:
-        return _is_same(avals, *pair) and (
-            not has_rule or _is_same(avals, *(partial(_tangent, f) for f in pair))
-        )
-    except Exception:
-        # A namesake may take other arguments, or have a derivative rule that only raises.
+        wanted = _summary(expected, avals)
+    except (TypeError, ValueError):  # A namesake may take other arguments.
+        return False
+    if _summary(found, avals) != wanted:
+        return False
+    if not any(e.primitive is primitives.custom_jvp_call_p for e in _equations(equation)):
+        return True
+    wanted = _summary(partial(_tangent, expected), avals)
+    try:
+        return _summary(partial(_tangent, found), avals) == wanted
+    except Exception:  # Only a user's own rule is new here, and it may raise anything.
         return False
 
 
-def _tangent(fn: Callable[..., Array], *operands: Array) -> Any:
+def _tangent(fn: Callable[..., Array], *operands: Array) -> tuple[Array, Array]:
     moving = {i: x for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.floating)}
     # No rule of jax.nn takes a sine, so it marks the tangents in the expression.
     directions = jax.tree.map(jax.lax.sin, moving)
@@ -115,19 +124,16 @@ def _tangent(fn: Callable[..., Array], *operands: Array) -> Any:
 class _Term(NamedTuple):
     """An expression as a tree. `uniform` says that all its entries are equal."""
 
-    expression: Any
+    expression: object
     uniform: bool
 
 
-def _is_same(avals: Sequence[Any], first: Callable[..., Any], second: Callable[..., Any]) -> bool:
+def _summary(fn: Callable[..., object], avals: Sequence[Any]) -> object:
+    """What is equal for two functions just if they compute the same expression."""
+    jaxpr = jax.make_jaxpr(fn)(*avals)
+    types = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
     inputs = [_Term(i, aval.size == 1) for i, aval in enumerate(avals)]
-
-    def summary(fn: Callable[..., Any]) -> Any:
-        jaxpr = jax.make_jaxpr(fn)(*avals)
-        types = [(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
-        return types, jaxpr.effects, _terms(jaxpr, inputs)
-
-    return summary(first) == summary(second)
+    return types, jaxpr.effects, _terms(jaxpr, inputs)
 
 
 def _terms(jaxpr: ClosedJaxpr, inputs: Sequence[_Term]) -> list[_Term]:
@@ -148,13 +154,11 @@ def _terms(jaxpr: ClosedJaxpr, inputs: Sequence[_Term]) -> list[_Term]:
 
 def _apply(equation: JaxprEqn, operands: Sequence[_Term]) -> Sequence[_Term]:
     name, params = equation.primitive.name, equation.params
-    if name == "custom_jvp_call":
-        results = _terms(params["call_jaxpr"], operands)
+    if (body := _compat.call_body(equation)) is not None:
+        results = _terms(body, operands)
+        if equation.primitive is primitives.jit_p:
+            return results
         return [_Term((name, result), result.uniform) for result in results]
-    if name == "jit":
-        placements = (*params["in_shardings"], *params["out_shardings"])
-        if not any(isinstance(placement, jax.sharding.Sharding) for placement in placements):
-            return _terms(params["jaxpr"], operands)
 
     source: Any = equation.invars[0].aval if operands else None
     uniform = bool(operands) and all(operand.uniform for operand in operands)

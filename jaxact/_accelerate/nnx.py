@@ -9,10 +9,12 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import jax
+
+from jaxact import _compat
 
 Runner = Callable[[Callable[[], Any]], Any]
 
@@ -93,13 +95,15 @@ def carrying_state(
     return result
 
 
-def _is_stateful(nnx: Any, x: Any) -> bool:
+def _is_stateful(nnx: ModuleType, x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable) and not _is_mutable_in_jax(nnx, x)
 
 
-def _is_mutable_in_jax(nnx: Any, x: Any) -> bool:
+def _is_mutable_in_jax(nnx: ModuleType, x: object) -> bool:
     """Whether JAX itself tracks writes to `x`, from any trace."""
-    return isinstance(x, jax.Ref) or (isinstance(x, nnx.Variable) and x.hijax)
+    return isinstance(x, jax.Ref) or (
+        isinstance(x, nnx.Variable) and _compat.nnx_is_tracked_by_jax(x)
+    )
 
 
 def _unbound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -111,14 +115,13 @@ def _unbound(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[A
     return fn, args, kwargs
 
 
-def _contents(nnx: Any, node: Any) -> dict[str, Any]:
+def _contents(nnx: ModuleType, node: Any) -> dict[str, Any]:
     if isinstance(node, nnx.Variable):
         return {**node.get_metadata(), "": node.get_raw_value()}
-    # NNX keeps its own records under this prefix, and renews them when an attribute is set.
-    return {key: value for key, value in vars(node).items() if not key.startswith("_pytree__")}
+    return _compat.nnx_attributes(node)
 
 
-def _write(nnx: Any, node: Any, key: str, *value: Any) -> None:
+def _write(nnx: ModuleType, node: Any, key: str, *value: Any) -> None:
     """Sets or, without a value, deletes one entry. NNX raises if another trace owns the node."""
     if not value:
         delattr(node, key)
@@ -130,10 +133,10 @@ def _write(nnx: Any, node: Any, key: str, *value: Any) -> None:
         node.set_raw_value(*value)
 
 
-def _share_refs(nnx: Any, original: Any, copy: Any) -> None:
+def _share_refs(nnx: ModuleType, original: Any, copy: Any) -> None:
     """Gives `copy` the original's `jax.Ref`s, since a write to a cloned one would go unseen."""
 
-    def is_leaf(x: Any) -> bool:
+    def is_leaf(x: object) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
 
     def choose(theirs: Any, own: Any) -> Any:

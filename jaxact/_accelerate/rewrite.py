@@ -2,21 +2,24 @@
 
 An equation to swap is marked with a stand-in primitive, and JAX's own interpreter evaluates the
 marked jaxpr. That keeps name scopes and source locations, and runs each swap in its equation's own
-context, such as the mesh of a `shard_map`. No stand-in outlives the evaluation.
+context, such as the mesh of a `shard_map`. No stand-in outlives the evaluation. Calls with their
+own derivative rules, and kernels such as Pallas's, are deliberately not entered.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.stages import Wrapped
 
+from jaxact import _compat
 from jaxact._accelerate import activations, windows
-from jaxact.primitives._avals import shard_like
+from jaxact.primitives._core.avals import shard_like
 
 # A rule takes an equation and its operands. It returns the result, or None to leave it to JAX.
 _RULES: dict[Primitive, Callable[..., Array | None]] = {
@@ -28,26 +31,16 @@ _RULES: dict[Primitive, Callable[..., Array | None]] = {
     primitives.tanh_p: activations.elementary,
 }
 
-# The parameters that hold the code of each primitive that is entered. Calls with their own
-# derivative rules, and kernels such as Pallas's, are deliberately absent.
-_BODIES = {
-    "jit": ("jaxpr",),
-    "closed_call": ("call_jaxpr",),
-    "remat2": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "shard_map": ("jaxpr",),
-}
+_Body: TypeAlias = Jaxpr | ClosedJaxpr
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
 # For each body seen so far, the function that evaluates it with swaps, or None if it has none.
 # Reusing that function lets JAX reuse its trace, and so a jitted body's executable.
-_swapped_bodies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_swapped_bodies: weakref.WeakKeyDictionary[_Body, Wrapped | None] = weakref.WeakKeyDictionary()
 
 
-def evaluate(jaxpr: ClosedJaxpr) -> list[Any]:
+def evaluate(jaxpr: ClosedJaxpr) -> list[Array]:
     """The results of a jaxpr without arguments, computed with jaxact's operators."""
     return jax.core.eval_jaxpr(_mark(jaxpr.jaxpr), jaxpr.consts)
 
@@ -59,17 +52,16 @@ class _StandIn(Primitive):
         super().__init__(f"swapped_{equation.primitive.name}")
         self._equation = equation
 
-    def bind(self, *operands: Any, **_: Any) -> Sequence[Any]:
+    def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
         equation = self._equation
         rule = _rule(equation)
         if rule is not None and (result := rule(equation, *operands)) is not None:
             return [_conform(result, equation.outvars[0].aval)]
         primitive, params = equation.primitive, dict(equation.params)
-        for key in _BODIES.get(primitive.name, ()):
+        for key in _compat.BODY_PARAMETERS.get(primitive.name, ()):
             # shard_map evaluates its body afresh when it is bound, under its own mesh.
             params[key] = (_mark if primitive.name == "shard_map" else _retrace)(params[key])
-        results = primitive.bind(*operands, **primitive.get_bind_params(params))
-        return results if primitive.multiple_results else [results]
+        return _compat.bind_again(equation, operands, params)
 
 
 def _rule(equation: JaxprEqn) -> Callable[..., Array | None] | None:
@@ -89,15 +81,13 @@ def _is_supported(dtype: Any) -> bool:
 
 def _conform(result: Array, aval: Any) -> Array:
     """`result` with the weak type and the sharding that the rest of the jaxpr expects."""
-    if jax.typeof(result).weak_type != aval.weak_type:
-        result = primitives.convert_element_type_p.bind(
-            result, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-        )
-    return shard_like(result, aval)
+    return shard_like(_compat.with_weak_type(result, aval.weak_type), aval)
 
 
 def _may_change(equation: JaxprEqn) -> bool:
-    held = (equation.params[key] for key in _BODIES.get(equation.primitive.name, ()))
+    held = (
+        equation.params[key] for key in _compat.BODY_PARAMETERS.get(equation.primitive.name, ())
+    )
     bodies = (body for value in held for body in (value if isinstance(value, tuple) else [value]))
     return _rule(equation) is not None or any(_swapped(body) is not None for body in bodies)
 
@@ -114,7 +104,7 @@ def _mark(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=marked) if changed else jaxpr
 
 
-def _swapped(body: Any) -> Any:
+def _swapped(body: _Body) -> Wrapped | None:
     if body not in _swapped_bodies:
         jaxpr, consts = (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
         marked = _mark(jaxpr)

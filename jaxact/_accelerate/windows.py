@@ -1,6 +1,6 @@
 """Restates lax's convolutions and window reductions as jaxact's layers, where that is possible."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
-from jaxact.primitives.linear import conv, conv_transpose
-from jaxact.primitives.pooling import max_pool, sum_pool
-from jaxact.shapes._base import Shape, is_empty, is_static, known_less
-from jaxact.shapes.windows import Pairs
+from jaxact.primitives._linear.functions import conv, conv_transpose
+from jaxact.primitives._pooling.functions import max_pool, sum_pool
+from jaxact.shapes._core.geometry import Pairs
+from jaxact.shapes._core.sizes import Dim, Shape, is_empty, is_static, known_less
 
 
 def convolution(equation: JaxprEqn, lhs: Array, rhs: Array) -> Array | None:
@@ -58,12 +58,12 @@ def _transposed(
     *window, inputs, outputs = kernel.shape
     cuts, extra, zeros = [], [], []
     for k, s, d, (low, high) in zip(window, stride, dilation, padding, strict=True):
-        # lax pads the dilated input, and conv_transpose cuts the full output: padding by `reach`
+        # lax pads the dilated input, and conv_transpose cuts the full output: padding by `full`
         # cuts nothing, and more than that only adds zeros.
-        reach = d * (k - 1)
-        cuts.append((max(reach - low, 0), max(reach - high, 0)))
-        extra.append(min(max(high - reach, 0), s - 1))
-        zeros.append((max(low - reach, 0), max(high - reach, 0) - extra[-1]))
+        full = d * (k - 1)
+        cuts.append((max(full - low, 0), max(full - high, 0)))
+        extra.append(min(max(high - full, 0), s - 1))
+        zeros.append((max(low - full, 0), max(high - full, 0) - extra[-1]))
 
     kernel = lax.rev(kernel, range(len(window)))
     kernel = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
@@ -80,7 +80,7 @@ def _transposed(
     return jnp.pad(y, [(0, 0), *zeros, (0, 0)]) if np.any(zeros) else y
 
 
-def pooling(equation: JaxprEqn, x: Array, *_: Any) -> Array | None:
+def pooling(equation: JaxprEqn, x: Array, *_: Array) -> Array | None:
     """A windowed maximum or sum as `max_pool` or `sum_pool`, whichever axes its windows span."""
     params, pool = equation.params, _pool_of(equation)
     spread = params["base_dilation"]
@@ -110,7 +110,7 @@ def pooling(equation: JaxprEqn, x: Array, *_: Any) -> Array | None:
     return _restore(y if others else y[..., 0], order)
 
 
-def _pool_of(equation: JaxprEqn) -> Any:
+def _pool_of(equation: JaxprEqn) -> Callable[..., Array] | None:
     if equation.primitive is not primitives.reduce_window_p:
         return max_pool if equation.primitive is primitives.reduce_window_max_p else sum_pool
     # lax spots only its own `max` and `add`; `jnp.maximum` or a lambda gives the general form.
@@ -124,7 +124,7 @@ def _pool_of(equation: JaxprEqn) -> Any:
     return pools.get((step.primitive, float(initial.val)))
 
 
-def _is_ordinary(equation: JaxprEqn, sizes: Sequence[Any], spread: Shape) -> bool:
+def _is_ordinary(equation: JaxprEqn, sizes: Sequence[Dim], spread: Shape) -> bool:
     """Whether no array is empty, and the padding is known and leaves some of the input."""
     avals: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
     return not any(is_empty(aval.shape) for aval in avals) and all(

@@ -5,6 +5,7 @@ only named or tuned an MXNet operator (`name`, `workspace`, `cudnn_tune`, `cudnn
 and ignored. Where MXNet had a bug, and for NaN and infinite input, the answer is jaxact's.
 """
 
+from jaxact import _public
 from jaxact.mx._activations import Activation, LeakyReLU, backward_Activation
 from jaxact.mx._linear import Convolution, Deconvolution, FullyConnected
 from jaxact.mx._normalization import LRN, BatchNorm
@@ -25,3 +26,5 @@ __all__ = [
     "softmax",
     "softmin",
 ]
+
+_public.publish(__name__)

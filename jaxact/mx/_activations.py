@@ -5,10 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact.mx._arguments import required
-from jaxact.primitives import activations
-from jaxact.primitives._arguments import Operand, as_array, as_float
-from jaxact.shapes._base import ShapeError, expect, one_of, real
-from jaxact.shapes.gradients import GRADIENTS
+from jaxact.primitives._activations.elu import elu, selu
+from jaxact.primitives._activations.gelu import gelu
+from jaxact.primitives._activations.registry import activation
+from jaxact.primitives._activations.relu import leaky_relu
+from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.shapes._activations import backward_operands
+from jaxact.shapes._core.arguments import one_of, real
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.operands import expect
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "softrelu", "softsign")
 _LEAKY_ACTIVATIONS = ("leaky", "prelu", "rrelu", "elu", "selu", "gelu")
@@ -21,7 +26,7 @@ def Activation(data: Operand, act_type: str, *, name: str | None = None) -> Arra
     [  0. 100.]
     """
     act_type = one_of("Activation", "act_type", act_type, _ACTIVATIONS)
-    return activations.activation(_floats("Activation", data), act_type)
+    return activation(_floats("Activation", data), act_type)
 
 
 def backward_Activation(*inputs: Operand, act_type: str) -> Array:
@@ -35,18 +40,17 @@ def backward_Activation(*inputs: Operand, act_type: str) -> Array:
     """
     name = "backward_Activation"
     act_type = one_of(name, "act_type", act_type, _ACTIVATIONS)
-    gradient = GRADIENTS[act_type]
-    if len(inputs) != len(gradient.backward):
+    names = backward_operands(act_type)
+    if len(inputs) != len(names):
         raise ShapeError(
-            f"{name}: {act_type} takes {len(gradient.backward)} arrays "
-            f"({', '.join(gradient.backward)}), got {len(inputs)}."
+            f"{name}: {act_type} takes {len(names)} arrays ({', '.join(names)}), got {len(inputs)}."
         )
-    arrays = {key: _floats(name, x) for key, x in zip(gradient.backward, inputs, strict=True)}
+    arrays = {key: _floats(name, x) for key, x in zip(names, inputs, strict=True)}
     for key, array in arrays.items():
         expect(name, key, array, arrays["dy"].shape)
     dtype = jnp.result_type(*arrays.values())
-    dy, point = (arrays[key].astype(dtype) for key in gradient.operands)
-    return jax.vjp(lambda x: activations.activation(x, act_type), point)[1](dy)[0]
+    dy, point = (arrays[key].astype(dtype) for key in (names[0], names[-1]))
+    return jax.vjp(lambda x: activation(x, act_type), point)[1](dy)[0]
 
 
 def LeakyReLU(
@@ -79,13 +83,13 @@ def LeakyReLU(
             "argument is gamma: pass act_type and slope by keyword."
         )
     if act_type == "selu":
-        return activations.selu(x)
+        return selu(x)
     if act_type == "gelu":
-        return activations.gelu(x, approximate=False)
+        return gelu(x, approximate=False)
     if act_type == "rrelu":
         bounds = real(name, "lower_bound", lower_bound), real(name, "upper_bound", upper_bound)
         slope = sum(bounds) / 2
-    return (activations.elu if act_type == "elu" else _leaky)(x, real(name, "slope", slope))
+    return (elu if act_type == "elu" else _leaky)(x, real(name, "slope", slope))
 
 
 def _floats(name: str, data: Operand) -> Array:
@@ -96,10 +100,10 @@ def _floats(name: str, data: Operand) -> Array:
     return as_float(name, x)
 
 
-def _leaky(x: Array, slope: Operand) -> Array:
+def _leaky(x: Array, slope: Array | float) -> Array:
     # jaxact's slope at 0 is 1. The inner `where` keeps an infinite x out of the slope's gradient.
     at_zero = jnp.where(x == 0, x, 0) * slope
-    return jnp.where(x == 0, at_zero, activations.leaky_relu(x, slope))
+    return jnp.where(x == 0, at_zero, leaky_relu(x, slope))
 
 
 def _aligned_gamma(gamma: Array, x: Array) -> Array:

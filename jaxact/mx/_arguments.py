@@ -1,16 +1,20 @@
 """Reads arguments as MXNet does."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
-from jaxact.shapes._base import Shape, ShapeError, integer, is_sequence, one_of
+from jaxact.shapes._core.arguments import integer, is_sequence, one_of
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.sizes import Shape
 
 Sizes = int | Sequence[int] | None
+
+_T = TypeVar("_T")
 
 _SPATIAL = {1: "W", 2: "HW", 3: "DHW"}
 
 
-def required(name: str, argument: str, value: Any) -> Any:
+def required(name: str, argument: str, value: _T | None) -> _T:
     if value is None:
         raise TypeError(f"{name}: the argument {argument} is required.")
     return value
@@ -18,7 +22,7 @@ def required(name: str, argument: str, value: Any) -> Any:
 
 def as_tuple(name: str, argument: str, value: Sizes, least: int) -> Shape:
     """A bare int is a tuple of one entry, and None is an empty one."""
-    entries: Any = () if value is None else value if is_sequence(value) else (value,)
+    entries = () if value is None else value if is_sequence(value) else (value,)
     return tuple(integer(name, argument, entry, least=least) for entry in entries)
 
 

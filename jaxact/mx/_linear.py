@@ -4,12 +4,15 @@ import math
 
 from jax import Array
 
+from jaxact._sparse import is_sparse, transposed
 from jaxact.mx import _arguments
 from jaxact.mx._arguments import Sizes, per_axis, required
-from jaxact.primitives._arguments import Operand, as_array
-from jaxact.primitives.linear import conv, conv_transpose, dense
-from jaxact.shapes._base import Shape, ShapeError, expect, integer
-from jaxact.sparse import is_sparse
+from jaxact.primitives._core.arguments import Operand, as_array
+from jaxact.primitives._linear.functions import conv, conv_transpose, dense
+from jaxact.shapes._core.arguments import integer
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.operands import expect
+from jaxact.shapes._core.sizes import Shape
 
 
 def FullyConnected(
@@ -33,15 +36,14 @@ def FullyConnected(
     _check_bias(name, bias, no_bias)
     num_hidden = integer(name, "num_hidden", required(name, "num_hidden", num_hidden), least=1)
     # `dense` multiplies a sparse operand as it is, provided that it needs no new shape.
-    x = data if is_sparse(data) and (data.ndim == 2 or not flatten) else as_array(name, data)
-    if x.ndim == 0:
+    x = data if is_sparse(data) and (len(data.shape) == 2 or not flatten) else as_array(name, data)
+    if not x.shape:
         raise ShapeError(f"{name}: data must have at least one axis, got a scalar.")
-    if flatten and x.ndim != 2:
-        x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-    if not is_sparse(weight) or weight.n_sparse != 2:
-        weight = as_array(name, weight)
-    expect(name, "weight", weight, (num_hidden, x.shape[-1]))
-    return dense(x, (weight.to_bcoo() if hasattr(weight, "to_bcoo") else weight).T, bias)
+    if flatten and len(x.shape) != 2:
+        x = as_array(name, x).reshape(x.shape[0], math.prod(x.shape[1:]))
+    matrix = weight if is_sparse(weight) and weight.n_sparse == 2 else as_array(name, weight)
+    expect(name, "weight", matrix, (num_hidden, x.shape[-1]))
+    return dense(x, matrix.T if isinstance(matrix, Array) else transposed(name, matrix), bias)
 
 
 def Convolution(

@@ -1,15 +1,22 @@
 """BatchNorm and LRN."""
 
-from typing import Any
+from typing import TypeAlias
 
 from jax import Array, lax
 
-from jaxact.lowering._arrays import widen
+from jaxact.lowering._core.arrays import widen
 from jaxact.mx._arguments import required
-from jaxact.primitives._arguments import Operand, as_array, as_float
-from jaxact.primitives.lrn import lrn
-from jaxact.primitives.normalization import batch_norm, batch_norm_inference, update_running_stats
-from jaxact.shapes._base import axis_from_end, expect, integer, real
+from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.primitives._lrn.functions import lrn
+from jaxact.primitives._normalization.functions import (
+    batch_norm,
+    batch_norm_inference,
+    update_running_stats,
+)
+from jaxact.shapes._core.arguments import axis_from_end, integer, real
+from jaxact.shapes._core.operands import expect
+
+_Outputs: TypeAlias = Array | tuple[Array, Array, Array]
 
 
 def BatchNorm(
@@ -28,7 +35,7 @@ def BatchNorm(
     *,
     training: bool = False,
     name: str | None = None,
-) -> Any:
+) -> _Outputs | tuple[_Outputs, tuple[Array, Array]]:
     """Batch normalisation along the channel `axis`. `fix_gamma`, the default, takes gamma as 1.
 
     The result is `y`, or with `output_mean_var` `(y, mean, 1 / sqrt(var + eps))`. The batch's own

@@ -1,6 +1,7 @@
 """Pooling."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxact.lowering._arrays import widen
+from jaxact.lowering._core.arrays import widen
 from jaxact.mx import _arguments
 from jaxact.mx._arguments import Sizes, per_axis
-from jaxact.primitives._arguments import Operand, as_array, as_float
-from jaxact.primitives.pooling import lp_pool, max_pool, sum_pool
-from jaxact.shapes._base import ShapeError, one_of
+from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.primitives._pooling.functions import lp_pool, max_pool, sum_pool
+from jaxact.shapes._core.arguments import one_of
+from jaxact.shapes._core.errors import ShapeError
 
 
 def Pooling(
@@ -50,8 +52,8 @@ def Pooling(
     if pool_type == "lp" and p_value not in (1, 2, 3):
         raise ValueError(f"{name}: lp pooling needs a p_value of 1, 2 or 3, got {p_value}.")
     rank = _arguments.spatial_rank(name, x.shape)
-    first = _arguments.is_channels_first(name, layout, rank)
-    sizes = x.shape[2:] if first else x.shape[1:-1]
+    channels_first = _arguments.is_channels_first(name, layout, rank)
+    sizes = x.shape[2:] if channels_first else x.shape[1:-1]
 
     if global_pool:
         kernel, stride, pad, convention = sizes, (), (), "valid"
@@ -69,7 +71,9 @@ def Pooling(
     )
     axes = tuple(_place(convention, *axis) for axis in zip(sizes, *placement, strict=True))
     p = int(p_value or 1) if pool_type == "lp" else 1
-    return _pool(x, axes, first, pool_type, p, count_include_pad is None or bool(count_include_pad))
+    return _pool(
+        x, axes, channels_first, pool_type, p, count_include_pad is None or bool(count_include_pad)
+    )
 
 
 class _Axis(NamedTuple):
@@ -107,22 +111,29 @@ def _place(convention: str, size: int, window: int, stride: int, pad: int) -> _A
     return _Axis(size, window, stride, pad, outputs[convention])
 
 
-@functools.partial(jax.jit, static_argnums=range(1, 6))
+@functools.partial(
+    jax.jit, static_argnames=("axes", "channels_first", "pool_type", "p", "include_pad")
+)
 def _pool(
-    x: Array, axes: tuple[_Axis, ...], first: bool, pool_type: str, p: int, include_pad: bool
+    x: Array,
+    axes: tuple[_Axis, ...],
+    channels_first: bool,
+    pool_type: str,
+    p: int,
+    include_pad: bool,
 ) -> Array:
-    def pool(operator: Operand, x: Array) -> Array:
+    def pool(operator: Callable[..., Array], x: Array) -> Array:
         return operator(
             x,
             [axis.window for axis in axes],
             stride=[axis.stride for axis in axes],
             padding=[axis.padding for axis in axes],
-            layout="channels_first" if first else "channels_last",
+            layout="channels_first" if channels_first else "channels_last",
         )
 
     def counts(include_pad: bool) -> np.ndarray:
         grid = functools.reduce(np.multiply.outer, [axis.counts(include_pad) for axis in axes])
-        return np.expand_dims(grid, (0, 1 if first else -1))
+        return np.expand_dims(grid, (0, 1 if channels_first else -1))
 
     if pool_type == "max":
         y, empty = pool(max_pool, x), counts(False) == 0

@@ -1,15 +1,17 @@
 """softmax, log_softmax and softmin."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxact.primitives import softmax as operators
-from jaxact.primitives._arguments import Operand, as_array, as_float
-from jaxact.shapes._base import ShapeError, axis_from_end, expect, real
+from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.primitives._softmax import functions as operators
+from jaxact.shapes._core.arguments import axis_from_end, real
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.operands import expect
 
 
 def softmax(
@@ -17,7 +19,7 @@ def softmax(
     length: Operand | None = None,
     axis: int = -1,
     temperature: float | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     use_length: bool = False,
     *,
     name: str | None = None,
@@ -44,7 +46,7 @@ def log_softmax(
     data: Operand,
     axis: int = -1,
     temperature: float | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     use_length: bool = False,
     *,
     name: str | None = None,
@@ -62,7 +64,7 @@ def softmin(
     data: Operand,
     axis: int = -1,
     temperature: float | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     use_length: bool = False,
     *,
     name: str | None = None,
@@ -100,7 +102,7 @@ def _apply(
     x: Array,
     axis: int,
     temperature: float | None,
-    dtype: Any,
+    dtype: DTypeLike | None,
     where: Array | None = None,
 ) -> Array:
     x, axis = as_float(name, x), axis_from_end(name, axis, x.shape)

@@ -47,6 +47,55 @@ SELU_SCALE = "1.0507009873554804934193349852946"
 SELU_ALPHA = "1.6732632423543772848170429916717"
 
 
+class Limits(NamedTuple):
+    """At -inf, where None means that it is undefined, and at +inf. Later derivatives tend to 0."""
+
+    left_value: float | None
+    left_slope: float | None
+    right_value: float
+    right_slope: float
+
+
+class Parameter(NamedTuple):
+    name: str
+    formula: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Reference(NamedTuple):
+    """All that the tests know of an activation."""
+
+    formulas: Callable[[Math, Number], Derivatives]
+    # The textbook's, which mpmath differentiates numerically.
+    definition: Callable[[Number], Number]
+    limits: Limits
+    # In ULP, for the value and the two derivatives in float32 and float64.
+    bounds: tuple[int, int, int] = (4, 8, 16)
+    # For each order, an open interval around a zero, where the ULP is taken at 0.25 or more.
+    crossings: tuple[tuple[float, float] | None, ...] = (None, None, None)
+    argument: str = "x"
+    parameter: Parameter | None = None
+    keeps_integers: bool = False
+
+
+INF = math.inf
+RECTIFIER, STEP, SIGNED_STEP = Limits(0, 0, INF, 1), Limits(0, 0, 1, 0), Limits(-1, 0, 1, 0)
+TIGHT = (2, 4, 8)
+DIP = (None, (-4.0, 4.0), (-4.0, 4.0))
+HALF_PRECISION_BOUNDS = (1, 1, 2)
+
+REFERENCES: dict[str, Reference] = {}
+
+
+def record(*facts: Any, **more: Any) -> Callable[[Any], Any]:
+    """Enters an activation's closed forms, under their name, with the rest of its `Reference`."""
+
+    def enter(formulas: Any) -> Any:
+        REFERENCES[formulas.__name__] = Reference(formulas, *facts, **more)
+        return formulas
+
+    return enter
+
+
 def _logistic(m: Math, x: Number) -> tuple[Number, Number, Number]:
     """sigmoid(x), sigmoid(-x) and exp(-|x|)."""
     e = m.exp(-m.magnitude(x))
@@ -58,27 +107,37 @@ def _tanh(m: Math, x: Number) -> Number:
     return m.where(x < 0, t, -t) / (2 + t)
 
 
+@record(lambda x: max(x, 0), RECTIFIER, keeps_integers=True)
 def relu(m: Math, x: Number) -> Derivatives:
     return m.where(x < 0, 0, x), m.where(x > 0, 1.0, 0.0), 0.0
 
 
+@record(lambda x: min(max(x, 0), 6), Limits(0, 0, 6, 0), keeps_integers=True)
 def relu6(m: Math, x: Number) -> Derivatives:
     return m.clip(x, 0, 6), m.where((x > 0) & (x < 6), 1.0, 0.0), 0.0
 
 
+@record(
+    lambda x: max(x, x / 100),
+    Limits(-INF, 0.01, INF, 1),
+    parameter=Parameter("negative_slope", lambda x, a: np.where(x < 0, a * x, x)),
+)
 def leaky_relu(m: Math, x: Number) -> Derivatives:
     slope = m.where(x >= 0, 1.0, m.number("0.01"))
     return slope * x, slope, 0.0
 
 
+@record(lambda x: min(max(x, -1), 1), SIGNED_STEP)
 def hard_tanh(m: Math, x: Number) -> Derivatives:
     return m.clip(x, -1, 1), m.where(abs(x) > 1, 0.0, 1.0), 0.0
 
 
+@record(lambda x: mpmath.mpf(min(max(x + 3, 0), 6)) / 6, STEP)
 def hard_sigmoid(m: Math, x: Number) -> Derivatives:
     return (m.clip(x, -3, 3) + 3) / 6, m.where(abs(x) < 3, 1.0, 0.0) / 6, 0.0
 
 
+@record(lambda x: x * mpmath.mpf(min(max(x + 3, 0), 6)) / 6, RECTIFIER, crossings=DIP)
 def hard_swish(m: Math, x: Number) -> Derivatives:
     inner = m.clip(x, -3, 3)
     return (
@@ -95,46 +154,83 @@ def _scaled_elu(m: Math, x: Number, scale: Number, alpha: Number) -> Derivatives
     return value, m.where(x > 0, scale, curve), m.where(x > 0, 0, curve)
 
 
+@record(
+    lambda x: x if x > 0 else mpmath.exp(x) - 1,
+    Limits(-1, 0, INF, 1),
+    bounds=TIGHT,
+    parameter=Parameter("alpha", lambda x, a: np.where(x < 0, a * np.expm1(x), x)),
+)
 def elu(m: Math, x: Number) -> Derivatives:
     return _scaled_elu(m, x, 1, 1)
 
 
+@record(
+    lambda x: max(x, 0) + mpmath.exp(min(x, 0)) - 1,
+    Limits(-1, 0, INF, 1),
+    parameter=Parameter("alpha", lambda x, a: np.where(x < 0, a * np.expm1(x / a), x)),
+)
+def celu(m: Math, x: Number) -> Derivatives:
+    return elu(m, x)
+
+
+@record(
+    lambda x: (
+        mpmath.mpf(SELU_SCALE) * (x if x > 0 else mpmath.mpf(SELU_ALPHA) * (mpmath.exp(x) - 1))
+    ),
+    Limits(-float(SELU_SCALE) * float(SELU_ALPHA), 0, INF, float(SELU_SCALE)),
+)
 def selu(m: Math, x: Number) -> Derivatives:
     return _scaled_elu(m, x, m.number(SELU_SCALE), m.number(SELU_ALPHA))
 
 
+@record(lambda x: 1 / (1 + mpmath.exp(-x)), STEP, bounds=(3, 4, 8))
 def sigmoid(m: Math, x: Number) -> Derivatives:
     p, q, _ = _logistic(m, x)
     return p, p * q, -p * q * _tanh(m, x / 2)
 
 
+@record(mpmath.tanh, SIGNED_STEP, bounds=TIGHT)
 def tanh(m: Math, x: Number) -> Derivatives:
     p, q, _ = _logistic(m, 2 * x)
     t = _tanh(m, x)
     return t, 4 * p * q, -8 * p * q * t
 
 
+@record(lambda x: x / (1 + abs(x)), SIGNED_STEP, bounds=TIGHT)
 def softsign(m: Math, x: Number) -> Derivatives:
     q = 1 / (1 + abs(x))
     inner = m.clip(x, -1e30, 1e30)
     return inner / (1 + abs(inner)), q * q, m.where(x < 0, 2, -2) * q * q * q
 
 
+@record(lambda x: mpmath.log(1 + mpmath.exp(x)), RECTIFIER, bounds=TIGHT)
 def softrelu(m: Math, x: Number) -> Derivatives:
     p, q, e = _logistic(m, x)
     return m.where(x < 0, 0, x) + m.log1p(e), p, p * q
 
 
+@record(lambda x: -mpmath.log(1 + mpmath.exp(-x)), Limits(-INF, 1, 0, 0), bounds=TIGHT)
 def log_sigmoid(m: Math, x: Number) -> Derivatives:
     value, first, second = softrelu(m, -x)
     return -value, first, -second
 
 
+@record(
+    lambda y: mpmath.log(mpmath.exp(y) - 1),
+    Limits(None, None, INF, 1),
+    crossings=((0.5, 1.0), None, None),
+    argument="y",
+)
 def softrelu_inverse(m: Math, y: Number) -> Derivatives:
     gap = m.where(y < 0, math.nan, abs(m.expm1(-m.magnitude(y))))
     return y + m.log(gap), 1 / gap, -m.exp(-m.magnitude(y)) / gap / gap
 
 
+@record(
+    lambda x: mpmath.log(mpmath.log(1 + mpmath.exp(x))),
+    Limits(-INF, 1, INF, 0),
+    crossings=((0.0, 1.0), None, None),
+)
 def log_softrelu(m: Math, x: Number) -> Derivatives:
     p, q, e = _logistic(m, x)
     tail = m.log1p(e)
@@ -153,11 +249,13 @@ def _gated(m: Math, x: Number, gate: Number, first: Number, second: Number) -> D
     return m.where(x < 0, inner, x) * gate, gate + inner * first, 2 * first + inner * second
 
 
+@record(lambda x: x / (1 + mpmath.exp(-x)), RECTIFIER, crossings=DIP)
 def silu(m: Math, x: Number) -> Derivatives:
     p, q, _ = _logistic(m, x)
     return _gated(m, x, p, p * q, p * q * (q - p))
 
 
+@record(lambda x: x * mpmath.tanh(mpmath.log(1 + mpmath.exp(x))), RECTIFIER, crossings=DIP)
 def mish(m: Math, x: Number) -> Derivatives:
     p, q, _ = _logistic(m, x)
     # exp(-softrelu(x)) is q, which gives its tanh and sech**2 with no logarithm.
@@ -166,6 +264,11 @@ def mish(m: Math, x: Number) -> Derivatives:
     return _gated(m, x, t, sech_squared * p, sech_squared * p * (q - 2 * t * p))
 
 
+@record(
+    lambda x: x / 2 * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 44715 * x**3 / 10**6))),
+    RECTIFIER,
+    crossings=DIP,
+)
 def gelu_tanh(m: Math, x: Number) -> Derivatives:
     inner = m.clip(x, -2000, 2000)
     c, k = 2 * m.number(ROOT_TWO_OVER_PI), m.number("0.044715")
@@ -174,46 +277,11 @@ def gelu_tanh(m: Math, x: Number) -> Derivatives:
     return _gated(m, x, p, p * q * slope, p * q * (bend + (q - p) * slope**2))
 
 
+@record(lambda x: x * mpmath.ncdf(x), RECTIFIER, bounds=(6, 8, 16), crossings=DIP)
 def gelu_erf(m: Math, x: Number) -> Derivatives:
     inner = m.clip(x, -2000, 2000)
     density = m.exp(-inner * inner / 2) * m.number(ROOT_TWO_OVER_PI) / 2
     return _gated(m, x, m.erfc(-inner * m.number(ROOT_HALF)) / 2, density, -inner * density)
-
-
-class Reference(NamedTuple):
-    formulas: Callable[[Math, Number], Derivatives]
-    # In ULP, for the value and the two derivatives in float32 and float64.
-    bounds: tuple[int, int, int] = (4, 8, 16)
-    # For each order, an open interval around a zero, where the ULP is taken at 0.25 or more.
-    crossings: tuple[tuple[float, float] | None, ...] = (None, None, None)
-
-
-_TIGHT = (2, 4, 8)
-_DIP = (None, (-4.0, 4.0), (-4.0, 4.0))
-HALF_PRECISION_BOUNDS = (1, 1, 2)
-
-REFERENCES = {
-    "relu": Reference(relu),
-    "relu6": Reference(relu6),
-    "leaky_relu": Reference(leaky_relu),
-    "hard_tanh": Reference(hard_tanh),
-    "hard_sigmoid": Reference(hard_sigmoid),
-    "hard_swish": Reference(hard_swish, crossings=_DIP),
-    "elu": Reference(elu, _TIGHT),
-    "celu": Reference(elu),
-    "selu": Reference(selu),
-    "sigmoid": Reference(sigmoid, (3, 4, 8)),
-    "tanh": Reference(tanh, _TIGHT),
-    "softsign": Reference(softsign, _TIGHT),
-    "softrelu": Reference(softrelu, _TIGHT),
-    "log_sigmoid": Reference(log_sigmoid, _TIGHT),
-    "softrelu_inverse": Reference(softrelu_inverse, crossings=((0.5, 1.0), None, None)),
-    "log_softrelu": Reference(log_softrelu, crossings=((0.0, 1.0), None, None)),
-    "silu": Reference(silu, crossings=_DIP),
-    "mish": Reference(mish, crossings=_DIP),
-    "gelu_tanh": Reference(gelu_tanh, crossings=_DIP),
-    "gelu_erf": Reference(gelu_erf, (6, 8, 16), _DIP),
-}
 
 
 def function(module: Any, name: str) -> Callable[[Any], Any]:

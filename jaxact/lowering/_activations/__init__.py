@@ -1,0 +1,1 @@
+"""The lowerings of the activations, and the arithmetic that their formulas are built from."""

@@ -1,0 +1,69 @@
+"""What it takes to declare an activation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Parameter(NamedTuple):
+    """An argument such as elu's alpha, which may be an array and has a gradient."""
+
+    name: str
+    default: float
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An activation's formulas, each a function of a float32 or float64 array.
+
+    Attributes:
+      name: its primitives are `jaxact_<name>` and `jaxact_<name>_grad`.
+      value: f(x).
+      slope: f'(x).
+      curvature: f''(x), or None if f is piecewise linear. Higher derivatives differentiate this
+        formula, so at 0 and at ±inf it must be right in its slope as well as its value.
+      parameter: what the formulas take after x, if anything.
+      options: the names of the formulas' static keyword arguments.
+      keeps_zero: whether f(0) = 0, so that a sparse array can stay sparse.
+      keeps_integers: whether `value` only selects, and so is exact in any type.
+      slope_from_output: whether `slope` gives the same for f(x) as for x. The backward pass then
+        keeps the output, which the next layer keeps anyway.
+      aliases: other names under which `jaxact.activation` finds it.
+      replaces: the name of the same function in `jax.nn`, if that traces to a call of this name.
+        `accelerate` swaps such calls.
+    """
+
+    name: str
+    value: Callable[..., Array]
+    slope: Callable[..., Array]
+    curvature: Callable[..., Array] | None
+    parameter: Parameter | None = None
+    options: tuple[str, ...] = ()
+    keeps_zero: bool = False
+    keeps_integers: bool = False
+    slope_from_output: bool = False
+    aliases: tuple[str, ...] = ()
+    replaces: str | None = None
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return self.curvature is None
+
+    def derivative(self, order: int, *arguments: Array | float, **options: object) -> Array:
+        """The derivative along x, the first of the `arguments`, of any order from 1 up."""
+        x, *parameter = arguments
+        if order == 1:
+            return self.slope(*arguments, **options)
+        if self.curvature is None:
+            return jnp.zeros_like(x)
+        if order == 2:
+            return self.curvature(*arguments, **options)
+
+        def lower(x: Array) -> Array:
+            return self.derivative(order - 1, x, *parameter, **options)
+
+        return jax.jvp(lower, (x,), (jnp.ones_like(x),))[1]

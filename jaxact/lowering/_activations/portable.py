@@ -1,0 +1,38 @@
+"""An activation's value, and a cotangent times a derivative, as one fusable expression each."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._core.arrays import widen
+
+
+def _arguments(activation: Activation, x: Array, parameter: Array | None) -> list[Array | float]:
+    """What the declaration's formulas take: x in float32 or wider, then any parameter."""
+    wide = widen(x)
+    if parameter is not None:
+        return [wide, jnp.broadcast_to(parameter.astype(wide.dtype), x.shape)]
+    return [wide] if activation.parameter is None else [wide, activation.parameter.default]
+
+
+def value(
+    activation: Activation, x: Array, parameter: Array | None = None, **options: object
+) -> Array:
+    return activation.value(*_arguments(activation, x, parameter), **options).astype(x.dtype)
+
+
+def gradient(
+    activation: Activation,
+    dy: Array,
+    x: Array,
+    parameter: Array | None = None,
+    *,
+    order: int,
+    **options: object,
+) -> Array:
+    slope = activation.derivative(order, *_arguments(activation, x, parameter), **options)
+    product = dy.astype(slope.dtype) * slope
+    if activation.is_piecewise_linear:
+        # A flat piece stops even an infinite or NaN cotangent, as in jax.nn.
+        product = jnp.where(slope == 0, 0, product)
+    return product.astype(dy.dtype)

@@ -1,0 +1,1 @@
+"""The choice among candidates, and what the formulas of all families are written with."""

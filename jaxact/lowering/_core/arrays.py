@@ -1,0 +1,55 @@
+"""Small array helpers for the formulas."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.sizes import Dim, Shape
+
+
+def cast(x: Array, dtype: DTypeLike) -> Array:
+    """`astype`, except that a weak type that is already right stays weak."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def widen(x: Array) -> Array:
+    """`x` in float32 if it is in half precision."""
+    return x.astype(accumulator_type(x.dtype))
+
+
+def to_rank(x: ArrayLike, rank: int) -> Array:
+    """`x` with leading axes of size 1: formulas must hold under strict rank promotion."""
+    return lax.broadcast_to_rank(jnp.asarray(x), rank)
+
+
+def sum_to_shape(x: Array, shape: Shape) -> Array:
+    """The transpose of broadcasting from `shape` to x's shape."""
+    full = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum([i for i, size in enumerate(full) if size != x.shape[i]]).reshape(shape)
+
+
+def pad_spatial(
+    x: Array,
+    padding: Sequence[tuple[Dim, Dim]],
+    fill: ArrayLike = 0,
+    gaps: Sequence[Dim] | None = None,
+) -> Array:
+    """Pads channels-last data at the ends of its spatial axes, and by `gaps` between entries."""
+    gaps = [0] * len(padding) if gaps is None else gaps
+    spatial = [(low, high, gap) for (low, high), gap in zip(padding, gaps, strict=True)]
+    none = [(0, 0, 0)]
+    return lax.pad(
+        x, jnp.asarray(fill, x.dtype), none * (x.ndim - len(padding) - 1) + spatial + none
+    )
+
+
+def power_of_two_above(x: Array) -> Array:
+    """The least power of two above `x >= 0`, clamped so that it and its inverse are normal."""
+    info = jnp.finfo(x.dtype)
+    bits = jnp.dtype(f"int{info.bits}")
+    exponent = lax.bitcast_convert_type(jnp.abs(x), bits) >> info.nmant
+    exponent = jnp.clip(exponent + 1, 1, 2 * info.maxexp - 3)
+    return lax.bitcast_convert_type(exponent << info.nmant, x.dtype)

@@ -1,0 +1,108 @@
+"""Chooses among a primitive's candidates. Both the lowering and `explain` ask `choose`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jax import Array
+
+from jaxact.lowering._core.setting import Setting
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import is_empty
+
+CPU = ("cpu",)
+GPU = ("cuda", "rocm")
+
+# `(*operands, **params)`, which gives the primitive's result or its list of results.
+Formula: TypeAlias = Callable[..., Array | Sequence[Array]]
+# `(target, *operands, **params)`, which says why a candidate does not take a call, or gives None.
+# The operands are only `Shaped`.
+Declines: TypeAlias = Callable[..., str | None]
+
+
+class Target(NamedTuple):
+    """What a call is being lowered for."""
+
+    platform: str | None  # None stands for any that has no tuned candidates, such as TPU.
+    setting: Setting
+    partitioned: bool = False  # XLA will split the call across devices.
+    exported: bool = False
+    mapped: bool = False  # A `vmap` that the primitive could not absorb will map the candidate.
+
+
+def accepts_all(target: Target, *operands: Shaped, **params: object) -> None:
+    return None
+
+
+class Candidate(NamedTuple):
+    """One way to compute a primitive.
+
+    Attributes:
+      name: what `explain` calls this form.
+      platforms: those that it is tuned for. A candidate with none is portable: it serves all
+        platforms, and only such a one is given empty operands.
+      native: whether it calls a C++ kernel.
+      composite: whether it binds other jaxact primitives, which then make their own choices.
+    """
+
+    name: str
+    run: Formula
+    platforms: tuple[str, ...] = ()
+    declines: Declines = accepts_all
+    native: bool = False
+    composite: bool = False
+
+
+class Refusal(NamedTuple):
+    candidate: Candidate
+    reason: str
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    refusals: list[Refusal]  # Of the platform's candidates that were asked before it.
+
+
+def choose(
+    candidates: Sequence[Candidate],
+    target: Target,
+    operands: Sequence[Shaped],
+    params: Mapping[str, object],
+) -> Choice:
+    """The first candidate that takes the call. The last in a list is portable, and takes any."""
+    refusals: list[Refusal] = []
+    for candidate, reason in ask(candidates, target, operands, params):
+        if reason is None:
+            return Choice(candidate, refusals)
+        refusals.append(Refusal(candidate, reason))
+    raise NotImplementedError(f"Every candidate declined: {refusals}")
+
+
+def ask(
+    candidates: Sequence[Candidate],
+    target: Target,
+    operands: Sequence[Shaped],
+    params: Mapping[str, object],
+) -> Iterator[tuple[Candidate, str | None]]:
+    """Each of the platform's candidates in turn, with why it declines the call, or None."""
+    for candidate in sorted(candidates, key=lambda other: other.name != target.setting.form):
+        if not candidate.platforms or target.platform in candidate.platforms:
+            reason = _ruled_out(candidate, target, operands)
+            yield candidate, reason or candidate.declines(target, *operands, **params)
+
+
+def why_only_portable(target: Target, operands: Sequence[Shaped]) -> str | None:
+    """Why no tuned candidate may take a call, or None."""
+    if target.setting.implementation == "portable":
+        return overruled(target)
+    return "an operand is empty" if any(is_empty(x.shape) for x in operands) else None
+
+
+def overruled(target: Target) -> str:
+    """The reason of a candidate that the user's setting rules out."""
+    return f"the implementation is {target.setting.implementation!r}"
+
+
+def _ruled_out(candidate: Candidate, target: Target, operands: Sequence[Shaped]) -> str | None:
+    if candidate.native and target.setting.implementation != "auto":
+        return overruled(target)
+    return why_only_portable(target, operands) if candidate.platforms else None

@@ -1,0 +1,1 @@
+"""The lowerings of a change of layout."""

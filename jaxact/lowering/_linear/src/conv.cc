@@ -1,0 +1,241 @@
+// Dense and grouped convolution and its transpose, as an implicit matrix product.
+
+#include <memory>
+
+#include "blocks.h"
+
+namespace jaxact {
+namespace {
+
+// A packed panel is [tap][input channel][column]. The kernel has the layout of the forward pass.
+
+void pack_forward(const Layer& l, const float* kernel, const Panel& panel, float* to) {
+  constexpr Index kRowsAhead = 24;  // The rows lie too far apart for the hardware to follow.
+  const Index pitch = l.dst_channels;
+  const float* from = kernel + panel.column;
+  for (Index row = 0; row < l.depth; ++row, from += pitch, to += panel.width()) {
+    for (Index c = 0; c <= panel.columns; c += kLineFloats) {
+      prefetch_to_l2(from + kRowsAhead * pitch + c);
+    }
+    pack_row(from, panel, to);
+  }
+}
+
+void pack_transposed(const Layer& l, const float* kernel, const Panel& panel, float* to) {
+  const Index width = panel.width(), pitch = l.src_channels;
+  for (Index tap = 0; tap < l.windows.taps; ++tap, to += l.in * width) {
+    const float* from = kernel + (tap * l.out + panel.column % l.out) * pitch + panel.group * l.in;
+    if (panel.columns < width) std::fill_n(to, l.in * width, 0.f);
+    // A few rows of the source at a time, so that it is read in order.
+    for_each_tile<4, 1>(panel.columns, [&](auto rows, Index c) {
+      transpose_matrix(from + c * pitch, rows, l.in, pitch, to + c, width);
+    });
+  }
+}
+
+// Packs a narrow panel as [tap][vector of input channels][column][lane].
+void pack_narrow(const Layer& l, bool transposed, const float* kernel, const Panel& panel,
+                 float* to) {
+  for (Index tap = 0; tap < l.windows.taps; ++tap) {
+    for (Index first = 0; first < l.in; first += kLanes) {
+      for (Index c = 0; c < l.out; ++c) {
+        for (Index i = first; i < first + kLanes; ++i) {
+          *to++ = transposed ? kernel[(tap * l.out + c) * l.src_channels + panel.group * l.in + i]
+                             : kernel[(tap * l.in + i) * l.dst_channels + panel.column + c];
+        }
+      }
+    }
+  }
+}
+
+// A long sum is taken in passes of this many terms, which bounds the growth of its rounding error.
+constexpr Index kPassTerms = 1152;
+
+// What a block's outputs sum.
+struct TermLists {
+  // Lists the terms, `step` input channels each, merging those that are adjacent in the panel.
+  void fill(const Layer& l, const List<Tap>& taps, Index step) {
+    const Index per_tap = l.in / step;
+    terms.clear();
+    passes.clear();
+    passes.push_back(0);
+    Index* offset = offsets;
+    Index room = kPassTerms;
+    for (const Tap& tap : taps) {
+      for (Index i = 0; i < per_tap;) {
+        if (room == 0) {
+          passes.push_back(terms.size());
+          room = kPassTerms;
+        }
+        const Index first = tap.number * per_tap + i;
+        const bool continues =
+            room < kPassTerms && terms.back().first + terms.back().count == first;
+        if (!continues) terms.push_back({.offsets = offset, .first = first, .count = 0});
+        const Index count = std::min(room, per_tap - i);
+        terms.back().count += count;
+        room -= count;
+        for (const Index stop = i + count; i < stop; ++i) {
+          *offset++ = tap.pixel * l.src_channels + i * step;
+        }
+      }
+    }
+    passes.push_back(terms.size());
+  }
+
+  Index* offsets;
+  List<Terms> terms;
+  List<Index> passes;  // Where in `terms` each pass starts, and where the last ends.
+};
+
+// A block's inputs stay in the L2 cache while the panels pass over them. If the kernel does not fit
+// beside them, it is better read as seldom as possible.
+Index pixels_per_block(const Layer& layer) {
+  constexpr Index kCachedWeights = 65536, kCachedInputs = 32768;
+  // Fewer tiles would not repay listing a block's terms, and more gain nothing.
+  constexpr Index kLeastTiles = 8, kMostTiles = 32;
+  if (layer.weights > kCachedWeights) return Block::kMostPixels;
+  return std::clamp(kCachedInputs / layer.src_channels / kRows, kLeastTiles, kMostTiles) * kRows;
+}
+
+class Convolution {
+ public:
+  Convolution(Attributes& attributes, bool transposed, Plan& plan)
+      : layer(attributes, transposed),
+        panels(layer.panels.size()),
+        blocks_(layer, pixels_per_block(layer)),
+        transposed_(transposed),
+        narrow_(layer.out <= kFewColumns && layer.in % kLanes == 0),
+        x_(plan.operand<float>(layer.src_elements())),
+        kernel_(plan.operand<float>(layer.weights)),
+        bias_(plan.operand<float>(layer.dst_channels)),
+        y_(plan.result<float>(layer.dst_elements())),
+        taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
+        offsets_(plan.worker_scratch<Index>(layer.depth)),
+        terms_(plan.worker_scratch<Terms>(layer.windows.taps + layer.depth / kPassTerms)),
+        passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)) {}
+
+  void pack(const Task& task, Index i, float* to) const {
+    if (narrow_) return pack_narrow(layer, transposed_, task[kernel_], layer.panels[i], to);
+    (transposed_ ? pack_transposed : pack_forward)(layer, task[kernel_], layer.panels[i], to);
+  }
+
+  // Computes some panels, packed one after another, for one of `shares` shares of the pixels.
+  void compute(const Task& task, Index shares, Index share, Range part, const float* packed) const {
+    const Layer& l = layer;
+    Block block(task.empty_list(taps_));
+    TermLists lists{task[offsets_], task.empty_list(terms_), task.empty_list(passes_)};
+    const Range blocks = blocks_.share(shares, share);
+    for (Index i = blocks.start; i < blocks.stop; ++i) {
+      blocks_.get(i, block);
+      Prefetcher ahead;
+      if (part.size() == panels && l.depth <= kPassTerms) {
+        ahead = block.successor(l, task[x_], task[y_], panels * ceil_div(block.pixels, kRows));
+      }
+      if (transposed_) std::reverse(block.taps.begin(), block.taps.end());
+      lists.fill(l, block.taps, narrow_ ? kLanes : 1);
+      for (Index j = part.start; j < part.stop; ++j) {
+        const Panel& panel = l.panels[j];
+        for (Index pass = 0; pass + 1 < lists.passes.size(); ++pass) {
+          const Product product{
+              .a = task[x_] + panel.group * l.in,
+              .sources = block.sources,
+              .terms = lists.terms.begin() + lists.passes[pass],
+              .terms_end = lists.terms.begin() + lists.passes[pass + 1],
+              .packed = packed + (panel.start - l.panels[part.start].start) * l.depth,
+              .columns = panel.columns,
+              .bias = pass == 0 ? task[bias_] + panel.column : nullptr,
+              .c = task[y_] + panel.column,
+              .targets = block.targets,
+              .ahead = &ahead,
+          };
+          if (narrow_) {
+            multiply_narrow(product, block.pixels);
+          } else {
+            multiply(product, block.pixels);
+          }
+        }
+      }
+    }
+  }
+
+  const Layer layer;
+  const Index panels;
+
+ private:
+  const Blocks blocks_;
+  const bool transposed_, narrow_;
+  const Operand<float> x_, kernel_, bias_;
+  const Result<float> y_;
+  const WorkerScratch<Tap> taps_;
+  const WorkerScratch<Index> offsets_;
+  const WorkerScratch<Terms> terms_;
+  const WorkerScratch<Index> passes_;
+};
+
+using SharedConvolution = std::shared_ptr<const Convolution>;
+
+// With few pixels, packing the kernel is much of the work. Each panel is used as soon as it is
+// packed, and never leaves the cache.
+void pack_while_computing(SharedConvolution conv, Index tasks, WorkerScratch<float> packed,
+                          Plan& plan) {
+  plan.add_stage(std::min(conv->panels, tasks), [=](const Task& task) {
+    const Range panels = task.share(conv->panels);
+    for (Index i = panels.start; i < panels.stop; ++i) {
+      conv->pack(task, i, task[packed]);
+      conv->compute(task, 1, 0, {i, i + 1}, task[packed]);
+    }
+  });
+}
+
+// Tasks share out the pixels, and the panels too if there are not enough pixels.
+void pack_then_compute(SharedConvolution conv, Index tasks, SharedScratch<float> packed,
+                       Plan& plan) {
+  const Layer& l = conv->layer;
+  auto panel_at = [=](const Task& task, Index i) {
+    return task[packed] + conv->layer.panels[i].start * conv->layer.depth;
+  };
+  plan.add_stage(task_count(conv->panels, l.weights), [=](const Task& task) {
+    const Range panels = task.share(conv->panels);
+    for (Index i = panels.start; i < panels.stop; ++i) conv->pack(task, i, panel_at(task, i));
+  });
+
+  const Index shares = std::min(tasks, ceil_div(l.windows.dst_pixels, pixels_per_block(l)));
+  const Index parts = std::min(conv->panels, ceil_div(tasks, shares));
+  plan.add_stage(parts * shares, [=](const Task& task) {
+    const Range part = split_range(conv->panels, parts, task.index / shares);
+    conv->compute(task, shares, task.index % shares, part, panel_at(task, part.start));
+  });
+}
+
+void plan_conv(Attributes& attributes, Plan& plan) {
+  // Each task reads all of the packed kernel or all of x, so tasks are few.
+  constexpr Index kMostProductTasks = 32;
+  // Sharing out panels alone needs enough of them to keep the threads busy.
+  constexpr Index kManyPanels = 8;
+
+  const bool transposed = attributes.flag("transposed");
+  const auto conv = std::make_shared<const Convolution>(attributes, transposed, plan);
+  const Layer& l = conv->layer;
+  const Index tasks = task_count(kMostProductTasks, l.work());
+  const bool few_pixels = l.windows.dst_pixels <= 2 * Block::kMostPixels;
+
+  // Narrower vectors make more panels, so reserve for each way that some instruction set takes.
+  const Index width = round_up(l.out, kMostLanes);
+  const bool always_many_panels = l.groups * ceil_div(l.out, kMostColumns) >= kManyPanels;
+  const auto one_panel = plan.worker_scratch<float>(
+      few_pixels ? product({l.depth, std::min(width, kMostColumns)}) : 0);
+  const auto all_panels = plan.shared_scratch<float>(
+      few_pixels && always_many_panels ? 0 : product({l.depth, l.groups, width}));
+
+  if (few_pixels && conv->panels >= kManyPanels) {
+    pack_while_computing(conv, tasks, one_panel, plan);
+  } else {
+    pack_then_compute(conv, tasks, all_panels, plan);
+  }
+  plan.most_workers = std::max(tasks, task_count(kMostProductTasks, l.weights));
+}
+
+const Kernel kConv("conv", plan_conv);
+
+}  // namespace
+}  // namespace jaxact

@@ -1,0 +1,6 @@
+"""The tuned ways to compute LRN. It is a fused operator, so its decomposition comes after them."""
+
+from jaxact.lowering._lrn import native
+
+VALUE = [native.VALUE]
+GRADIENT = [native.GRADIENT]

@@ -1,0 +1,148 @@
+"""Finds the kernel library for this CPU, checks it, and registers its handler with XLA."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import itertools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxact.shapes._core.arguments import one_of
+
+ISAS = ("baseline", "avx2", "avx512")
+
+# A real, or a vector of int64.
+Attributes: TypeAlias = Mapping[str, np.float64 | np.ndarray]
+
+_FOLDER = Path(__file__).parent
+
+
+class _Attribute(ctypes.Structure):
+    """The struct of that name in src/attributes.h."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("name_length", ctypes.c_int64),
+        ("integers", ctypes.c_void_p),
+        ("count", ctypes.c_int64),
+        ("real", ctypes.c_double),
+    )
+
+
+class Library:
+    """The kernels of one instruction set, built from the sources in this package."""
+
+    def __init__(self, isa: str) -> None:
+        self.isa = isa
+        path = library_path(isa)
+        self._dll = ctypes.CDLL(str(path))
+        if _digest_of(self._dll) != source_digest():
+            raise RuntimeError(
+                f"{path} was built from other sources than this jaxact's. Install jaxact again"
+            )
+        self._dll.jaxact_kernel_name.restype = ctypes.c_char_p
+        self._dll.jaxact_scratch_bytes.restype = ctypes.c_int64
+        self._dll.jaxact_handler_scratch_bytes.restype = ctypes.c_int64
+        # Up to this size, the handler provides a call's scratch space; src/runtime.cc says why.
+        self.handler_scratch_bytes: int = self._dll.jaxact_handler_scratch_bytes()
+        names = itertools.takewhile(bool, map(self._dll.jaxact_kernel_name, itertools.count()))
+        self.kernels = sorted(name.decode() for name in names)
+
+    def supported_isas(self) -> tuple[str, ...]:
+        """The instruction sets that this CPU runs."""
+        return ISAS[: self._dll.jaxact_best_isa() + 1]
+
+    def register(self) -> None:
+        # A handler that jaxlib refuses would stop the backend from starting. Once it has started,
+        # the refusal is an ordinary exception.
+        jax.devices("cpu")
+        for name in self.kernels:
+            handler = jax.ffi.pycapsule(self._dll.jaxact_handler)
+            jax.ffi.register_ffi_target(f"jaxact_{name}", handler, platform="cpu")
+
+    def scratch_bytes(self, kernel: str, attributes: Attributes, threads: int) -> int:
+        """The size of a call's scratch space."""
+        structs = (_Attribute * len(attributes))()
+        for struct, (name, value) in zip(structs, attributes.items(), strict=True):
+            struct.name, struct.name_length, struct.count = name.encode(), len(name), value.size
+            if isinstance(value, np.ndarray):
+                struct.integers = value.ctypes.data
+            else:
+                struct.real = value
+        problem = ctypes.create_string_buffer(256)
+        size = self._dll.jaxact_scratch_bytes(
+            kernel.encode(),
+            structs,
+            ctypes.c_int64(len(structs)),
+            ctypes.c_int64(threads),
+            problem,
+            ctypes.c_int64(len(problem)),
+        )
+        if size < 0:
+            raise ValueError(f"jaxact_{kernel}: {problem.value.decode()}")
+        return size
+
+
+class Status(NamedTuple):
+    """The library that loaded, or why none did."""
+
+    library: Library | None = None
+    problem: str | None = None
+
+
+def load_native() -> bool:
+    """Registers the native kernels now, and returns whether there are any.
+
+    They register themselves when a program is first lowered, so only a program that loads an
+    already compiled executable needs this. It starts JAX's CPU backend.
+
+    >>> isinstance(jaxact.load_native(), bool)
+    True
+    """
+    return status().library is not None
+
+
+@functools.cache
+def status() -> Status:
+    cap = one_of("jaxact", "JAXACT_MAX_ISA", os.environ.get("JAXACT_MAX_ISA") or ISAS[-1], ISAS)
+    try:
+        if not library_path("baseline").exists():
+            return Status(problem="no working C++ compiler was found when jaxact was installed")
+        allowed = Library("baseline").supported_isas()[: ISAS.index(cap) + 1]
+        library = Library(allowed[-1])
+        library.register()
+    except importlib.metadata.PackageNotFoundError:
+        return Status(problem="jaxact is not installed, so its kernels have not been built")
+    except (OSError, RuntimeError) as error:
+        return Status(problem=f"the kernel library was refused: {error}")
+    return Status(library)
+
+
+def library_path(isa: str) -> Path:
+    """Beside this file or, if the package is imported from a checkout, where it was installed."""
+    beside = _FOLDER / f"kernels_{isa}.so"
+    if beside.exists():
+        return beside
+    installed = importlib.metadata.distribution("jaxact")
+    return Path(str(installed.locate_file(f"jaxact/lowering/_native/{beside.name}")))
+
+
+@functools.cache
+def source_digest() -> str:
+    """Identifies the package's C++ sources. CMakeLists.txt computes the same for the library."""
+    sources = (path for path in _FOLDER.parent.glob("*/src/*") if path.suffix in (".cc", ".h"))
+    hashes = (hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(sources, key=str))
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def _digest_of(dll: ctypes.CDLL) -> str | None:
+    if not hasattr(dll, "jaxact_digest"):
+        return None
+    dll.jaxact_digest.restype = ctypes.c_char_p
+    return dll.jaxact_digest().decode()

@@ -1,0 +1,254 @@
+// Vectors of any width, on the vector extensions that GCC and Clang share.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "plan.h"
+
+// The sanitized build defines this away: instrumenting every inlined copy takes many minutes.
+#ifndef JAXACT_INLINE
+#define JAXACT_INLINE __attribute__((always_inline))
+#endif
+
+namespace jaxact {
+
+// JAXACT_LANES lets a machine test the code of a vector width that it lacks.
+#if defined(JAXACT_LANES)
+inline constexpr int kLanes = JAXACT_LANES;
+#elif defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+#else
+inline constexpr int kLanes = 4;
+#endif
+
+// Scratch space is sized for the widest vectors of any instruction set.
+inline constexpr int kMostLanes = 16;
+static_assert(kLanes <= kMostLanes);
+
+inline constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::type;
+template <int N>
+using Floats = Vector<float, N>;
+template <int N>
+using Ints = Vector<int32_t, N>;
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+template <class To, class From>
+JAXACT_INLINE inline To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Subtracting zero, unlike adding it, changes no value, so it compiles to a bare broadcast.
+template <int N, class T>
+JAXACT_INLINE inline Vector<T, N> splat(T value) {
+  return value - Vector<T, N>{};
+}
+
+template <int N, class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
+JAXACT_INLINE inline Vector<T, N> load(const T* from) {
+  Vector<T, N> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <int N>
+JAXACT_INLINE inline Floats<N> load(const Bf16* from) {
+  Vector<uint32_t, N> wide;
+  for (int i = 0; i < N; ++i) wide[i] = from[i].bits;
+  return bit_cast<Floats<N>>(wide << 16);
+}
+
+template <class T, class V, class = std::enable_if_t<std::is_arithmetic_v<T>>>
+JAXACT_INLINE inline void store(T* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// Rounds to nearest, ties to even.
+template <class V>
+JAXACT_INLINE inline void store(Bf16* to, V v) {
+  constexpr int N = sizeof(V) / sizeof(float);
+  using Bits = Vector<uint32_t, N>;
+  Bits bits = bit_cast<Bits>(v);
+  bits = v == v ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  auto narrow = __builtin_convertvector(bits >> 16, Vector<uint16_t, N>);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+template <int N>
+JAXACT_INLINE inline bool any_lane(Ints<N> mask) {
+  int found = 0;
+  for (int i = 0; i < N; ++i) found |= mask[i];
+  return found;
+}
+
+// Ignores a NaN in `b`.
+template <class V>
+JAXACT_INLINE inline V maximum(V a, V b) {
+  return b > a ? b : a;
+}
+
+// Copies lane `i` of each group of G lanes to the whole group.
+template <int G, class V>
+JAXACT_INLINE inline V spread_lane(V v, int i) {
+  V result;
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(float); ++lane)
+    result[lane] = v[lane / G * G + i];
+  return result;
+}
+
+template <int N>
+JAXACT_INLINE inline float sum_lanes(Floats<N> v) {
+  if constexpr (N == 1) {
+    return v[0];
+  } else if constexpr (N == 2) {
+    return v[0] + v[1];
+  } else {
+    Floats<N / 2> low, high;
+    for (int i = 0; i < N / 2; ++i) {
+      low[i] = v[i];
+      high[i] = v[N / 2 + i];
+    }
+    return sum_lanes<N / 2>(low + high);
+  }
+}
+
+// Hides a pointer's origin, so that the compiler steps one register along a row instead of keeping
+// (and spilling) an offset for each of its entries.
+template <class T>
+JAXACT_INLINE inline T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// Calls `f(0)` to `f(N - 1)` as straight-line code, which keeps arrays of vectors in registers.
+template <class F, int... I>
+JAXACT_INLINE inline void unroll(F f, std::integer_sequence<int, I...>) {
+  (f(I), ...);
+}
+template <int N, class F>
+JAXACT_INLINE inline void unroll(F f) {
+  unroll(f, std::make_integer_sequence<int, N>{});
+}
+
+// Covers `count` items with tiles of the given sizes, largest first: `f(size, start)`.
+template <int... Sizes, class F>
+JAXACT_INLINE inline void for_each_tile(Index count, F f) {
+  Index start = 0;
+  auto cover = [&](auto size) JAXACT_INLINE {
+    for (; start + size <= count; start += size) f(size, start);
+  };
+  (cover(Constant<Sizes>{}), ...);
+}
+
+// Transposes R rows of C values; the pitches are those of the source's and the target's rows.
+template <int R, int C>
+JAXACT_INLINE inline void transpose_block(const float* from, Index from_pitch, float* to,
+                                          Index to_pitch) {
+  if constexpr (R == 4 && C == 4) {
+    using V = Floats<4>;
+    const V a = load<4>(from), b = load<4>(from + from_pitch);
+    const V c = load<4>(from + 2 * from_pitch), d = load<4>(from + 3 * from_pitch);
+    auto zip_low = [](V x, V y) JAXACT_INLINE { return V{x[0], y[0], x[1], y[1]}; };
+    auto zip_high = [](V x, V y) JAXACT_INLINE { return V{x[2], y[2], x[3], y[3]}; };
+    store(to, zip_low(zip_low(a, c), zip_low(b, d)));
+    store(to + to_pitch, zip_high(zip_low(a, c), zip_low(b, d)));
+    store(to + 2 * to_pitch, zip_low(zip_high(a, c), zip_high(b, d)));
+    store(to + 3 * to_pitch, zip_high(zip_high(a, c), zip_high(b, d)));
+  } else {
+    unroll<R * C>([&](int i) JAXACT_INLINE {
+      to[i % C * to_pitch + i / C] = from[i / C * from_pitch + i % C];
+    });
+  }
+}
+
+JAXACT_INLINE inline void transpose_matrix(const float* from, Index rows, Index columns,
+                                           Index from_pitch, float* to, Index to_pitch) {
+  for_each_tile<4, 1>(columns, [&](auto across, Index c) JAXACT_INLINE {
+    for_each_tile<4, 1>(rows, [&](auto along, Index r) JAXACT_INLINE {
+      transpose_block<decltype(along)::value, decltype(across)::value>(
+          from + r * from_pitch + c, from_pitch, to + c * to_pitch + r, to_pitch);
+    });
+  });
+}
+
+// Calls `f` with the widest vector length that `count` values fill.
+template <class F>
+auto with_lanes(Index count, F f) {
+  return count >= kLanes ? f(Constant<kLanes>{}) : count >= 4 ? f(Constant<4>{}) : f(Constant<1>{});
+}
+
+// Covers `count >= N` values with whole vectors, `f(start)`; the last may overlap the one before.
+template <int N, class F>
+JAXACT_INLINE inline void for_each_vector(Index count, F f) {
+  for (Index start = 0; start < count; start += N) f(std::min(start, count - N));
+}
+
+// The same vectors in groups of `Most`, 2 or 1 adjacent ones: `f(vectors, start)`.
+template <int N, int Most = 4, class F>
+JAXACT_INLINE inline void for_each_vectors(Index count, F f) {
+  Index start = 0;
+  if constexpr (Most > 1) {
+    for (; start + Most * N <= count; start += Most * N) f(Constant<Most>{}, start);
+  }
+  if constexpr (Most > 2) {
+    if (start + 2 * N <= count) {
+      f(Constant<2>{}, start);
+      start += 2 * N;
+    }
+  }
+  for (; start < count; start += N) f(Constant<1>{}, std::min(start, count - N));
+}
+
+// Where value `i` lands if `for_each_vector`'s vectors are stored one after another.
+template <int N>
+Index slot_of(Index count, Index i) {
+  return i < count / N * N ? i : i + round_up(count, N) - count;
+}
+
+JAXACT_INLINE inline void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Prefetches memory in order, at the pace of a loop that does not read it in order. The hardware
+// follows a tile's many short strides badly, and such a loop then runs at half the memory's speed.
+class Lookahead {
+ public:
+  explicit Lookahead(double bytes_per_step)
+      : pace_(std::min(bytes_per_step, kMostBytesPerStep) * kPartsOfByte) {}
+
+  void seek(const void* address) {
+    next_ = goal_ = reinterpret_cast<uintptr_t>(address) * kPartsOfByte;
+  }
+
+  JAXACT_INLINE void advance(Index steps) {
+    uint64_t next = next_;
+    for (goal_ += steps * pace_; next < goal_; next += kCacheLineBytes * kPartsOfByte) {
+      prefetch_to_l2(reinterpret_cast<const void*>(next / kPartsOfByte));
+    }
+    next_ = next;
+  }
+
+ private:
+  // A loop that moves faster than this skips most of the memory that it passes.
+  static constexpr double kMostBytesPerStep = 256;
+  // Addresses are kept in fixed point, since a step may be a fraction of a byte.
+  static constexpr uint64_t kPartsOfByte = 16;
+
+  uint64_t pace_, next_ = 0, goal_ = 0;
+};
+
+}  // namespace jaxact

@@ -1,0 +1,60 @@
+// Long sums of floats, whose totals are doubles.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxact {
+
+// A long sum adds this many vectors in float32 before they join a double. That bounds its rounding
+// error whatever its length, and converts seldom.
+inline constexpr Index kBurst = 16;
+
+// A vector of N floats widened to doubles, in halves that each fill one register.
+template <int N>
+struct Doubles {
+  static constexpr int kHalf = (N + 1) / 2;
+  Vector<double, kHalf> low, high;
+
+  JAXACT_INLINE static Doubles from(Floats<N> v) {
+    if constexpr (N == 1) {
+      return {splat<1>(double{v[0]}), splat<1>(0.0)};
+    } else {
+      return bit_cast<Doubles>(__builtin_convertvector(v, Vector<double, N>));
+    }
+  }
+  JAXACT_INLINE static Doubles filled(double value) {
+    return {splat<kHalf>(value), splat<kHalf>(N == 1 ? 0 : value)};
+  }
+  JAXACT_INLINE Doubles operator-(const Doubles& b) const { return {low - b.low, high - b.high}; }
+  JAXACT_INLINE Doubles operator*(const Doubles& b) const { return {low * b.low, high * b.high}; }
+  JAXACT_INLINE void operator+=(const Doubles& b) {
+    low += b.low;
+    high += b.high;
+  }
+  JAXACT_INLINE double operator[](int i) const { return i < kHalf ? low[i] : high[i - kHalf]; }
+  JAXACT_INLINE double sum() const {
+    auto both = low + high;
+    double total = 0;
+    for (int i = 0; i < kHalf; ++i) total += both[i];
+    return total;
+  }
+};
+
+// Two sums that are taken together, and below them the same for each lane of a vector.
+struct Totals {
+  void operator+=(const Totals& other) {
+    a += other.a;
+    b += other.b;
+  }
+
+  double a, b;
+};
+
+template <int N>
+struct Sums {
+  Totals totals() const { return {a.sum(), b.sum()}; }
+
+  Doubles<N> a, b;
+};
+
+}  // namespace jaxact

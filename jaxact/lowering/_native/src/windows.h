@@ -1,0 +1,240 @@
+// Which inputs each output reads, for a windowed operator or for its transpose.
+//
+// Outputs are grouped into runs that meet the same taps. Kernels loop over just those taps, so they
+// never read padding and never multiply by the zeros that a strided transpose would insert.
+#pragma once
+
+#include <numeric>
+
+#include "plan.h"
+
+namespace jaxact {
+
+// Python's `Geometry`, with three spatial axes and the size of the batch.
+struct Geometry {
+  static constexpr Index kRank = 3;
+  // Keeps every product of a window, a stride and a dilation far inside int64.
+  static constexpr Index kLongestStep = Index{1} << 24;
+
+  explicit Geometry(Attributes& attributes)
+      : batch(attributes.integer("batch")),
+        inputs(attributes.integers("inputs", kRank)),
+        outputs(attributes.integers("outputs", kRank)),
+        window(attributes.integers("window", kRank, 1, kLongestStep)),
+        stride(attributes.integers("stride", kRank, 1, kLongestStep)),
+        dilation(attributes.integers("dilation", kRank, 1, kLongestStep)),
+        low_padding(attributes.integers("low_padding", kRank, 0)) {}
+
+  Index batch;
+  const Index *inputs, *outputs, *window, *stride, *dilation, *low_padding;
+};
+
+// `count` outputs along one axis. The j-th is at `dst + j * dst_step`, and its t-th tap, number
+// `tap + t * tap_step` of the window, reads `src + j * src_step + t * tap_spacing`.
+struct Run {
+  Index dst, src, count, tap, taps;
+};
+
+class Axis {
+ public:
+  Axis(const Geometry& geometry, int axis, bool transposed)
+      : src_size(geometry.inputs[axis]),
+        dst_size(geometry.outputs[axis]),
+        window(geometry.window[axis]) {
+    const Index stride = geometry.stride[axis], dilation = geometry.dilation[axis];
+    const Index low = geometry.low_padding[axis];
+    constexpr Index kLongestSpan = Index{1} << 60;  // Leaves room to add padding and a window.
+    require(product({dst_size, stride}) < kLongestSpan, "the windows span too much");
+    if (!transposed) {
+      src_step = stride;
+      tap_spacing = dilation;
+      phases_ = {{.src = -low, .tap = 0, .taps = window}};
+      return;
+    }
+    // Positions that are equal modulo the stride meet the same taps, the last tap first.
+    std::swap(src_size, dst_size);
+    const Index common = std::gcd(stride, dilation);
+    dst_step = stride;
+    tap_step = -stride / common;
+    tap_spacing = dilation / common;
+    phases_.resize(stride);
+    for (Index tap = 0; tap < window; ++tap) {
+      const Index residue = ((tap * dilation - low) % stride + stride) % stride;
+      Phase& phase = phases_[residue];
+      phase.src = (residue + low - tap * dilation) / stride;
+      phase.tap = tap;
+      ++phase.taps;
+    }
+  }
+
+  // The longest run that starts at `dst` and ends before `stop`.
+  Run run_at(Index dst, Index stop) const {
+    const Phase& phase = phases_[dst % dst_step];
+    const Index src = phase.src + dst / dst_step * src_step;
+    Index count = ceil_div(stop - dst, dst_step);
+    // The number of taps that read below `edge`. The run ends where that number changes.
+    auto taps_below = [&](Index edge) {
+      const Index taps = std::clamp<Index>(ceil_div(edge - src, tap_spacing), 0, phase.taps);
+      if (taps > 0) {
+        count = std::min(count, ceil_div(edge - src - (taps - 1) * tap_spacing, src_step));
+      }
+      return taps;
+    };
+    const Index first = taps_below(0), last = taps_below(src_size);
+    return {
+        .dst = dst,
+        .src = src + first * tap_spacing,
+        .count = count,
+        .tap = phase.tap + first * tap_step,
+        .taps = last - first,
+    };
+  }
+
+  Index last_read(const Run& run) const {
+    return std::clamp<Index>(run.src + (run.taps - 1) * tap_spacing, 0, src_size - 1);
+  }
+
+  // Appends the runs that cover `outputs` to a vector or a List.
+  template <class Runs>
+  void list_runs(Range outputs, Runs& runs) const {
+    const Index phases = std::min(dst_step, outputs.size());
+    for (Index first = outputs.start; first < outputs.start + phases; ++first) {
+      for (Index dst = first; dst < outputs.stop; dst += runs.back().count * dst_step) {
+        runs.push_back(run_at(dst, outputs.stop));
+      }
+    }
+  }
+
+  // Each phase starts a run, and each tap may start one as it enters and as it leaves the input.
+  Index most_runs() const { return dst_step + 2 * window; }
+
+  Index src_size, dst_size, window;
+  Index src_step = 1, dst_step = 1, tap_step = 1, tap_spacing = 1;
+
+ private:
+  struct Phase {
+    Index src = 0, tap = 0, taps = 0;
+  };
+  std::vector<Phase> phases_;
+};
+
+// A box of outputs that meet the same taps: one run per axis.
+struct Box {
+  Run z, y, x;
+};
+
+struct Tap {
+  Index pixel;   // What it reads, relative to what the box's first tap reads.
+  Index number;  // Its row-major place in the window.
+};
+
+// A batch of images with three spatial axes. Positions count pixels, whatever the channels.
+struct Windows {
+  Windows(const Geometry& geometry, bool transposed)
+      : batch(geometry.batch),
+        d(geometry, 0, transposed),
+        h(geometry, 1, transposed),
+        w(geometry, 2, transposed),
+        src_pixels(product({batch, d.src_size, h.src_size, w.src_size})),
+        dst_pixels(product({batch, d.dst_size, h.dst_size, w.dst_size})),
+        taps(product({d.window, h.window, w.window})) {}
+
+  Index src_pixel(Index n, Index z, Index y, Index x) const {
+    return ((n * d.src_size + z) * h.src_size + y) * w.src_size + x;
+  }
+  Index dst_pixel(Index n, Index z, Index y, Index x) const {
+    return ((n * d.dst_size + z) * h.dst_size + y) * w.dst_size + x;
+  }
+
+  void list_taps(const Box& box, List<Tap>& list) const {
+    list.resize(box.z.taps * box.y.taps * box.x.taps);
+    Tap* tap = list.begin();
+    for (Index z = 0; z < box.z.taps; ++z) {
+      for (Index y = 0; y < box.y.taps; ++y) {
+        const Index pixel = src_pixel(0, z * d.tap_spacing, y * h.tap_spacing, 0);
+        const Index row = (box.z.tap + z * d.tap_step) * h.window + box.y.tap + y * h.tap_step;
+        for (Index x = 0; x < box.x.taps; ++x) {
+          *tap++ = {pixel + x * w.tap_spacing, row * w.window + box.x.tap + x * w.tap_step};
+        }
+      }
+    }
+  }
+
+  Index batch;
+  Axis d, h, w;
+  Index src_pixels, dst_pixels, taps;
+};
+
+// A run along the last axis, with its taps listed.
+struct Strip {
+  Index src_image, dst_image;  // The first pixels of its image.
+  Index src, dst, count;       // Within that image.
+  const List<Tap>& taps;
+  Index taps_per_row;
+};
+
+// Visits the outputs in memory order, for kernels that are bound by memory.
+class Strips {
+ public:
+  Strips(const Windows& windows, Index channels, Plan& plan)
+      : windows_(windows),
+        longest_piece_(std::max(kLeastPiecePixels, kPieceValues / channels)),
+        per_row_(ceil_div(windows.w.dst_size, longest_piece_)),
+        runs_(plan.worker_scratch<Run>(std::min(longest_piece_, windows.w.most_runs()))),
+        taps_(plan.worker_scratch<Tap>(windows.taps)) {}
+
+  const Windows& windows() const { return windows_; }
+
+  // Rows are cut into pieces, so that a single long row can be shared among threads.
+  Index pieces() const { return windows_.dst_pixels / windows_.w.dst_size * per_row_; }
+
+  // Calls `f(strip)` for the strips of the task's share. Before each piece, `begin(src, dst)`
+  // learns the first pixels that lie past all that the piece reads and writes.
+  template <class Begin, class F>
+  void visit(const Task& task, Begin begin, F f) const {
+    const Windows& g = windows_;
+    List<Run> runs = task.empty_list(runs_);
+    List<Tap> taps = task.empty_list(taps_);
+    Index src_end = 0, dst_end = 0;
+    const Range share = task.share(pieces());
+    for (Index piece = share.start; piece < share.stop; ++piece) {
+      const Index row = piece / per_row_;
+      if (runs.empty() || per_row_ > 1) {
+        const Range outputs = split_range(g.w.dst_size, per_row_, piece % per_row_);
+        runs.clear();
+        g.w.list_runs(outputs, runs);
+        dst_end = outputs.stop;
+        src_end = g.w.last_read(g.w.run_at(dst_end - 1, dst_end)) + 1;
+      }
+      const Index y = row % g.h.dst_size, z = row / g.h.dst_size % g.d.dst_size;
+      const Index n = row / g.h.dst_size / g.d.dst_size;
+      Box box = {g.d.run_at(z, z + 1), g.h.run_at(y, y + 1), {}};
+      begin(g.src_pixel(n, g.d.last_read(box.z), g.h.last_read(box.y), src_end),
+            g.dst_pixel(n, z, y, dst_end));
+      for (const Run& run : runs) {
+        box.x = run;
+        g.list_taps(box, taps);
+        f(Strip{
+            .src_image = g.src_pixel(n, 0, 0, 0),
+            .dst_image = g.dst_pixel(n, 0, 0, 0),
+            .src = taps.empty() ? 0 : g.src_pixel(0, box.z.src, box.y.src, run.src),
+            .dst = g.dst_pixel(0, z, y, run.dst),
+            .count = run.count,
+            .taps = taps,
+            .taps_per_row = run.taps,
+        });
+      }
+    }
+  }
+
+ private:
+  // A piece stays in the L2 cache while its phases pass over it, and repays listing its runs.
+  static constexpr Index kPieceValues = 16384, kLeastPiecePixels = 64;
+
+  Windows windows_;
+  Index longest_piece_, per_row_;
+  WorkerScratch<Run> runs_;
+  WorkerScratch<Tap> taps_;
+};
+
+}  // namespace jaxact

@@ -1,0 +1,1 @@
+"""The lowerings of batch, group, layer and RMS normalisation."""

@@ -1,0 +1,27 @@
+"""The ways to compute each primitive of normalisation, in the order in which they are asked."""
+
+from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._normalization import closed_form, native, native_rows, portable, two_pass
+
+MOMENTS = [
+    native.MOMENTS,
+    two_pass.MOMENTS,
+    Candidate("portable", portable.moments),
+]
+# No kernel: XLA fuses this map with the activation that follows it.
+AFFINE = [
+    Candidate("portable", portable.affine),
+]
+AFFINE_GRADIENT = [
+    native.AFFINE_GRADIENT,
+    Candidate("portable", portable.affine_gradient),
+]
+
+# Layer and RMS normalisation are fused operators, so their decomposition comes after these.
+ROW_NORM = [
+    native_rows.VALUE,
+]
+ROW_NORM_GRADIENT = [
+    native_rows.GRADIENT,
+    closed_form.GRADIENT,
+]

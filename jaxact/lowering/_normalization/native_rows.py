@@ -1,0 +1,93 @@
+"""Layer and RMS normalisation through the kernels that read each row once."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jaxact.lowering._core.arrays import sum_to_shape
+from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._native.call import (
+    call_kernel,
+    in_kernel_type,
+    is_bfloat16,
+    native_candidate,
+    unsupported_type,
+)
+from jaxact.lowering._native.rows import row_attributes, row_length, unsupported_rows
+from jaxact.lowering._normalization.native import statistic_type
+from jaxact.lowering._normalization.operands import EPS, Coefficients, X, split_saved
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import Shape, other_axes, reduced_shape
+
+# A longer row has left the L2 cache before its second loop, and is too much for one task.
+_LONGEST_ROW = 2**17
+
+
+def _row_shape(x: Array, axes: Sequence[int]) -> Shape:
+    return reduced_shape(x.shape, other_axes(x.ndim, axes))
+
+
+def _value(
+    x: Array, eps: Array, *parameters: Array, axes: Sequence[int], save: bool, **_: object
+) -> list[Array]:
+    (data,) = in_kernel_type(x)
+    saved = [statistic_type(x, axes)] * len(Coefficients._fields) if save else []
+    y, *coefficients = call_kernel(
+        "row_norm",
+        [data, eps, *(jnp.broadcast_to(p, _row_shape(x, axes)) for p in parameters)],
+        [ShapeDtypeStruct(x.shape, data.dtype), *saved],
+        **row_attributes(x.shape, axes),
+        centered=len(parameters) == 2,
+        save=save,
+        bfloat16=is_bfloat16(data),
+    )
+    return [y.astype(x.dtype), *coefficients]
+
+
+def _gradient(
+    dy: Array, *rest: Array, axes: Sequence[int], wanted: Sequence[int], **_: object
+) -> list[Array]:
+    (x, _eps, *parameters), coefficients = split_saved(rest)
+    row_shape = _row_shape(x, axes)
+    # The kernel sums for the first so many parameters.
+    summed = max(max(wanted) - EPS, 0)
+    data = in_kernel_type(dy, x)
+    dx, *sums = call_kernel(
+        "row_norm_grad",
+        [*data, jnp.broadcast_to(parameters[0], row_shape), *coefficients],
+        [
+            ShapeDtypeStruct(x.shape, data[0].dtype),
+            *[ShapeDtypeStruct(row_shape, np.float32)] * summed,
+        ],
+        **row_attributes(x.shape, axes),
+        centered=len(parameters) == 2,
+        parameters=summed,
+        bfloat16=is_bfloat16(data[0]),
+    )
+    cotangents = {X: dx.astype(x.dtype)}
+    for index, total in enumerate(sums, start=EPS + 1):
+        cotangents[index] = sum_to_shape(total, rest[index].shape)
+    return [cotangents[index] for index in wanted]
+
+
+def _declines(
+    target: Target,
+    x: Shaped,
+    *_: Shaped,
+    axes: Sequence[int],
+    wanted: Sequence[int] = (),
+    **__: object,
+) -> str | None:
+    if target.mapped:
+        return "under this vmap the kernel would run once for each example"
+    if EPS in wanted:
+        return "the kernel gives no gradient by eps"
+    if row_length(x.shape, axes) > _LONGEST_ROW:
+        return "a row does not fit in the cache"
+    return unsupported_rows(x.shape, axes) or unsupported_type(x.dtype)
+
+
+VALUE = native_candidate("row_kernel", _value, _declines)
+GRADIENT = native_candidate("row_kernel", _gradient, _declines)

@@ -1,0 +1,91 @@
+"""Max and sum pooling through the kernels."""
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._native.call import (
+    Attribute,
+    call_kernel,
+    in_kernel_type,
+    is_bfloat16,
+    native_candidate,
+    unsupported_type,
+)
+from jaxact.lowering._native.windows import unsupported_window, window_attributes
+from jaxact.lowering._pooling.divisors import Count, divisors
+from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._core.operands import Shaped
+
+# The kernel adds a window's taps one after another, where XLA sums a tile as a tree.
+_MOST_TAPS_IN_TURN = 1024
+
+
+def _attributes(data: Array, geometry: Geometry) -> dict[str, Attribute]:
+    channels, bfloat16 = data.shape[-1], is_bfloat16(data)
+    return {**window_attributes(data, geometry), "channels": channels, "bfloat16": bfloat16}
+
+
+def _max(x: Array, *, geometry: Geometry) -> Array:
+    (data,) = in_kernel_type(x)
+    result = ShapeDtypeStruct(geometry.output_shape(x.shape), data.dtype)
+    (y,) = call_kernel("max_pool", [data], [result], **_attributes(data, geometry), with_taps=False)
+    return y.astype(x.dtype)
+
+
+def _argmax(x: Array, *, geometry: Geometry) -> list[Array]:
+    (data,) = in_kernel_type(x)
+    shape = geometry.output_shape(x.shape)
+    results = [ShapeDtypeStruct(shape, data.dtype), ShapeDtypeStruct(shape, np.int32)]
+    y, taps = call_kernel(
+        "max_pool", [data], results, **_attributes(data, geometry), with_taps=True
+    )
+    return [y.astype(x.dtype), taps]
+
+
+def _max_gradient(dy: Array, taps: Array, *, geometry: Geometry) -> Array:
+    (data,) = in_kernel_type(dy)
+    result = ShapeDtypeStruct(geometry.input_shape(dy.shape), data.dtype)
+    (dx,) = call_kernel("max_pool_grad", [data, taps], [result], **_attributes(data, geometry))
+    return dx.astype(dy.dtype)
+
+
+def _sum(x: Array, *, geometry: Geometry, count: Count) -> Array:
+    (data,) = in_kernel_type(x)
+    operands = [data, divisors(geometry, count, np.float32)]
+    result = ShapeDtypeStruct(geometry.output_shape(x.shape), data.dtype)
+    (y,) = call_kernel(
+        "sum_pool", operands, [result], **_attributes(data, geometry), transposed=False
+    )
+    return y.astype(x.dtype)
+
+
+def _sum_gradient(dy: Array, *, geometry: Geometry, count: Count) -> Array:
+    (data,) = in_kernel_type(dy)
+    operands = [data, 1 / divisors(geometry, count, np.float32)]
+    result = ShapeDtypeStruct(geometry.input_shape(dy.shape), data.dtype)
+    (dx,) = call_kernel(
+        "sum_pool", operands, [result], **_attributes(data, geometry), transposed=True
+    )
+    return dx.astype(dy.dtype)
+
+
+def _declines(
+    target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object
+) -> str | None:
+    if geometry.is_pointwise:
+        return "the pool is the identity"
+    return unsupported_type(x.dtype) or unsupported_window(geometry)
+
+
+def _sum_declines(target: Target, x: Shaped, *, geometry: Geometry, count: Count) -> str | None:
+    if geometry.is_tiling and geometry.taps > _MOST_TAPS_IN_TURN:
+        return "XLA sums a window this large more accurately"
+    return _declines(target, x, geometry=geometry)
+
+
+MAX = native_candidate("window_kernel", _max, _declines)
+ARGMAX = native_candidate("window_kernel", _argmax, _declines)
+MAX_GRADIENT = native_candidate("window_kernel", _max_gradient, _declines)
+SUM = native_candidate("window_kernel", _sum, _sum_declines)
+SUM_GRADIENT = native_candidate("window_kernel", _sum_gradient, _declines)

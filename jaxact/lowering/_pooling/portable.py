@@ -1,0 +1,228 @@
+"""Pooling and its derivatives. Gradients are gathers, so they repeat bit for bit."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact.lowering._core.arrays import pad_spatial, to_rank, widen
+from jaxact.lowering._core.taps import (
+    Index,
+    Padded,
+    Unroll,
+    fold_taps,
+    gather_windows,
+    inside,
+    rolled,
+)
+from jaxact.lowering._pooling.divisors import Count, divide
+from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import Shape, is_empty, is_static
+
+# Scaled down by this, the sum of any window is finite.
+_SHRINK = 2.0**-64
+
+_Entry = TypeVar("_Entry")
+
+
+def _lowest(dtype: np.dtype) -> float:
+    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf
+
+
+def _reduce_windows(
+    x: Array, identity: float, combine: Callable[[Array, Array], Array], geometry: Geometry
+) -> Array:
+    def full(values: tuple[_Entry, ...], neutral: _Entry) -> tuple[_Entry, ...]:
+        return (*[neutral] * len(geometry.batch(x.shape)), *values, neutral)
+
+    return lax.reduce_window(
+        x,
+        np.array(identity, x.dtype),
+        combine,
+        full(geometry.window, 1),
+        full(geometry.stride, 1),
+        full(geometry.lax_padding, (0, 0)),
+        window_dilation=full(geometry.dilation, 1),
+    )
+
+
+def _tiles(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[int, ...]]:
+    """A shape with each spatial axis split into (window, tap), and its tap axes."""
+    split = [size for pair in zip(geometry.outputs, geometry.window, strict=True) for size in pair]
+    return (*geometry.batch(shape), *split, shape[-1]), tuple(range(-2 * geometry.rank, -1, 2))
+
+
+def _window_sums(x: Array, geometry: Geometry) -> Array:
+    if geometry.is_tiling:
+        # A plain reduction is summed as a tree, so that large windows stay accurate.
+        shape, axes = _tiles(x.shape, geometry)
+        return x.reshape(shape).sum(axes)
+    return _reduce_windows(x, 0, lax.add, geometry)
+
+
+def plain_sum(x: Array, geometry: Geometry, count: Count) -> Array:
+    return divide(_window_sums(widen(x), geometry), geometry, count)
+
+
+def is_rescued(x: Shaped) -> bool:
+    """Whether a sum that overflows is taken again. One of float16 cannot, in float32."""
+    return x.dtype != np.float16 and not jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def rescue_overflow(x: Array, y: Array, geometry: Geometry, count: Count) -> Array:
+    """`y`, the `plain_sum` of x, with each entry that is not finite taken again, scaled down."""
+    return jnp.where(
+        jnp.isfinite(y), y, plain_sum(widen(x) * _SHRINK, geometry, count) * (1 / _SHRINK)
+    )
+
+
+def sum_pool(x: Array, *, geometry: Geometry, count: Count) -> Array:
+    y = plain_sum(x, geometry, count)
+    return (rescue_overflow(x, y, geometry, count) if is_rescued(x) else y).astype(x.dtype)
+
+
+def sum_pool_gradient(
+    dy: Array, *, geometry: Geometry, count: Count, unroll: Unroll = rolled
+) -> Array:
+    shape = geometry.input_shape(dy.shape)
+    if is_empty(dy.shape):
+        return jnp.zeros(shape, dy.dtype)
+    share = divide(widen(dy), geometry, count)
+    if geometry.is_tiling:
+        tiles, axes = _tiles(shape, geometry)
+        return jnp.broadcast_to(jnp.expand_dims(share.astype(dy.dtype), axes), tiles).reshape(shape)
+    dx = gather_windows(lambda _, v: v, [Padded(share, 0)], geometry, share.dtype, unroll)
+    return dx.astype(dy.dtype)
+
+
+def max_pool(x: Array, *, geometry: Geometry) -> Array:
+    if geometry.is_global and not is_static(*geometry.window):
+        return argmax(x, geometry=geometry)[0]
+    return _reduce_windows(x, _lowest(x.dtype), lax.max, geometry)
+
+
+def flatten_space(x: Array, rank: int) -> Array:
+    *batch, channels = *x.shape[: -rank - 1], x.shape[-1]
+    return x.reshape(*batch, math.prod(x.shape[-rank - 1 : -1]), channels)
+
+
+def argmax(x: Array, *, geometry: Geometry, unroll: Unroll = rolled) -> tuple[Array, Array]:
+    """Each window's maximum and its tap: the first NaN, else the first largest, or -1 if empty."""
+    shape = geometry.output_shape(x.shape)
+    if geometry.is_global:
+        flat = flatten_space(x, geometry.rank)
+        taps = lax.argmax(flat, flat.ndim - 2, np.int32).reshape(shape)
+        return max_pool_tangent(x, taps, geometry=geometry), taps
+
+    def compare(
+        best: tuple[Array, Array], tap: Index, value: Array, is_inside: Array
+    ) -> tuple[Array, Array]:
+        largest, winner = best
+        wins = is_inside & ((winner < 0) | (~(value <= largest) & (largest == largest)))
+        return jnp.where(wins, value, largest), jnp.where(wins, jnp.int32(tap), winner)
+
+    init = jnp.full(shape, _lowest(x.dtype), x.dtype), jnp.full(shape, -1, np.int32)
+    operands = [Padded(x, 0), inside(geometry.inputs, x.ndim)]
+    return fold_taps(compare, init, operands, geometry, unroll)
+
+
+def max_pool_tangent(
+    dx: Array, taps: Array, *, geometry: Geometry, unroll: Unroll = rolled
+) -> Array:
+    if geometry.is_global:
+        flat, winners = (flatten_space(a, geometry.rank) for a in (dx, taps))
+        return jnp.take_along_axis(flat, winners, -2, mode="promise_in_bounds").reshape(taps.shape)
+
+    def pick(dy: Array, tap: Index, value: Array) -> Array:
+        return jnp.where(taps == jnp.int32(tap), value, dy)
+
+    return fold_taps(pick, jnp.zeros(taps.shape, dx.dtype), [Padded(dx, 0)], geometry, unroll)
+
+
+def max_pool_gradient(
+    dy: Array, taps: Array, *, geometry: Geometry, unroll: Unroll = rolled
+) -> Array:
+    if is_empty(dy.shape):
+        return jnp.zeros(geometry.input_shape(dy.shape), dy.dtype)
+    if geometry.is_global:
+        tap = lax.iota(np.int32, geometry.taps).reshape(*geometry.window, 1)
+        return jnp.where(taps == to_rank(tap, dy.ndim), dy, 0)
+
+    def term(tap: Array, value: Array, winner: Array) -> Array:
+        return jnp.where(winner == tap, widen(value), 0)
+
+    operands = [Padded(dy, 0), Padded(taps, -1)]
+    dx = gather_windows(term, operands, geometry, accumulator_type(dy.dtype), unroll)
+    return dx.astype(dy.dtype)
+
+
+def lp_pool(x: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled) -> Array:
+    wide = widen(x)
+    # Relative to the window's largest entry, no power overflows or underflows before its root.
+    scale = max_pool(jnp.abs(wide), geometry=geometry)
+    scale = jnp.where((scale > 0) & (scale < np.inf), scale, 1)
+
+    def add_tap(total: Array, _: Index, value: Array) -> Array:
+        return total + _abs_power(value / scale, p)
+
+    total = fold_taps(add_tap, jnp.zeros_like(scale), [Padded(wide, 0)], geometry, unroll)
+    return (scale * _abs_power(total, 1 / p)).astype(x.dtype)
+
+
+def _lp_slope(x: Array, y: Array, p: float) -> Array:
+    """The derivative of a norm `y` by its entry `x`; 0 at a zero entry."""
+    ratio = x / jnp.where(y == 0, 1, y)
+    # The gradient also pairs entries with windows that they are not in, and drops those terms.
+    ratio = jnp.where(jnp.abs(ratio) > 1, jnp.sign(ratio), ratio)
+    if p % 2 == 0:
+        return lax.integer_pow(ratio, int(p) - 1)
+    return jnp.sign(ratio) * _abs_power(ratio, p - 1)
+
+
+def lp_pool_tangent(
+    dx: Array, x: Array, y: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled
+) -> Array:
+    def add_tap(total: Array, _: Index, change: Array, value: Array) -> Array:
+        return total + widen(change) * _lp_slope(widen(value), widen(y), p)
+
+    zeros = jnp.zeros_like(widen(y))
+    return fold_taps(add_tap, zeros, [Padded(dx, 0), Padded(x, 0)], geometry, unroll).astype(
+        y.dtype
+    )
+
+
+def lp_pool_gradient(
+    dy: Array, x: Array, y: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled
+) -> Array:
+    if is_empty(dy.shape):
+        return jnp.zeros_like(x)
+    phases = _by_phases(widen(x), geometry)
+
+    def term(_: Array, cotangent: Array, norm: Array, is_inside: Array) -> Array:
+        return jnp.where(is_inside, widen(cotangent) * _lp_slope(phases, widen(norm), p), 0)
+
+    operands = [Padded(dy, 0), Padded(y, 1), inside(geometry.outputs, dy.ndim)]
+    return gather_windows(term, operands, geometry, phases.dtype, unroll).astype(x.dtype)
+
+
+def _by_phases(x: Array, geometry: Geometry) -> Array:
+    """`x` as `gather_windows` lays out its terms: each spatial axis split into (block, phase)."""
+    padding, split = [], []
+    for axis in geometry.axes:
+        length = axis.low + axis.inputs
+        padding.append((axis.low, -length % axis.stride))
+        split += [-(-length // axis.stride), axis.stride]
+    return pad_spatial(x, padding).reshape(*geometry.batch(x.shape), *split, x.shape[-1])
+
+
+def _abs_power(x: Array, p: float) -> Array:
+    if p % 2 == 0:
+        return lax.integer_pow(x, int(p))
+    size = jnp.where(x == 0, 1, jnp.abs(x))
+    power = size ** int(p) if p.is_integer() else jnp.sqrt(size) if p == 0.5 else size**p
+    return jnp.where(x == 0, 0, power)

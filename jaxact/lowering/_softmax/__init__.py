@@ -1,0 +1,1 @@
+"""The lowerings of softmax and log-softmax."""

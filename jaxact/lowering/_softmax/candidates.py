@@ -1,0 +1,26 @@
+"""The ways to compute each primitive of softmax, in the order in which they are asked."""
+
+from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._softmax import native, portable
+
+SOFTMAX = [
+    native.SOFTMAX,
+    Candidate("portable", portable.softmax),
+]
+# The Jacobian is symmetric, so these serve both modes.
+SOFTMAX_TANGENT = SOFTMAX_GRADIENT = [
+    native.SOFTMAX_GRADIENT,
+    Candidate("portable", portable.softmax_gradient),
+]
+
+LOG_SOFTMAX = [
+    native.LOG_SOFTMAX,
+    Candidate("portable", portable.log_softmax),
+]
+LOG_SOFTMAX_TANGENT = [
+    Candidate("portable", portable.log_softmax_tangent),
+]
+LOG_SOFTMAX_GRADIENT = [
+    native.LOG_SOFTMAX_GRADIENT,
+    Candidate("portable", portable.log_softmax_gradient),
+]

@@ -1,0 +1,82 @@
+"""Softmax, log-softmax and their derivatives, in forms that do not cancel at the largest entry."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxact.lowering._core.arrays import widen
+
+# Well above 1/2, so that rounding cannot give a row two such probabilities.
+_DOMINANT = 0.625
+
+
+def shift(x: Array, top: Array) -> Array:
+    """`x - top`, where `top` is the row's maximum; +inf entries give 0 and -inf stays -inf."""
+    finite = jnp.finfo(x.dtype)
+    top = jnp.maximum(top, finite.min)
+    # The minimum keeps a caller's multiplication from fusing with this subtraction, which would
+    # leave the product's rounding error in place of 0. Its finite limit avoids inf - inf.
+    return jnp.where(x >= top, 0, jnp.minimum(x, jnp.minimum(top, finite.max)) - top)
+
+
+def _shifted(x: Array, axes: Sequence[int], temperature: float) -> Array:
+    shifted = shift(widen(x), widen(jnp.max(x, axes, keepdims=True)))
+    return shifted if temperature == 1 else shifted / temperature
+
+
+def _sum(x: Array, axes: Sequence[int]) -> Array:
+    return x.sum(axes, keepdims=True)
+
+
+def softmax(x: Array, *, axes: Sequence[int], temperature: float) -> Array:
+    weights = jnp.exp(_shifted(x, axes, temperature))
+    y = weights * (1 / jnp.maximum(_sum(weights, axes), 1))
+    return jnp.where(x == -np.inf, 0, y).astype(x.dtype)
+
+
+def log_softmax(x: Array, *, axes: Sequence[int], temperature: float) -> Array:
+    shifted = _shifted(x, axes, temperature)
+    # The sum is kept in two parts, so that its logarithm keeps a rest far below the largest entry.
+    ties = jnp.maximum(_sum((shifted == 0).astype(shifted.dtype), axes), 1)
+    rest = _sum(jnp.where(shifted == 0, 0, jnp.exp(shifted)), axes)
+    total = ties + rest
+    log_total = jnp.log(total) + (rest - (total - ties)) / total
+    return jnp.where(x == -np.inf, -np.inf, shifted - log_total).astype(x.dtype)
+
+
+def _centered(t: Array, p: Array, axes: Sequence[int]) -> Array:
+    """`t - sum(p * t)` for probabilities `p`.
+
+    Since `p` sums to 1, any constant may be taken off `t` first. Taking off its value at an entry
+    with p > 1/2 leaves that entry a sum of small terms instead of a difference of large ones.
+    """
+    t = t - _sum(jnp.where(_is_dominant(p), t, 0), axes)
+    return t - _sum(p * t, axes)
+
+
+def _is_dominant(p: Array) -> Array:
+    return p > _DOMINANT
+
+
+def softmax_gradient(dy: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+    p = widen(y)
+    dx = jnp.where(p == 0, 0, p * _centered(jnp.where(p == 0, 0, widen(dy)), p, axes))
+    return (dx / temperature).astype(dy.dtype)
+
+
+def log_softmax_tangent(dx: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+    absent = y == -np.inf
+    dy = _centered(jnp.where(absent, 0, widen(dx)), jnp.exp(widen(y)), axes)
+    return (jnp.where(absent, 0, dy) / temperature).astype(dx.dtype)
+
+
+def log_softmax_gradient(dy: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+    absent, p = y == -np.inf, jnp.exp(widen(y))
+    t, dominant = jnp.where(absent, 0, widen(dy)), _is_dominant(p)
+    # For the dominant entry, 1 - p is the sum of the other probabilities.
+    others, other_p = (_sum(jnp.where(dominant, 0, a), axes) for a in (t, p))
+    total = others + _sum(jnp.where(dominant, t, 0), axes)
+    dx = jnp.where(dominant, t * other_p - p * others, t - p * total)
+    return (jnp.where(absent, 0, dx) / temperature).astype(dy.dtype)

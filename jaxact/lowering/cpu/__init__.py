@@ -1,1 +1,0 @@
-"""StableHLO tuned for XLA's CPU compiler. It runs wherever a native kernel declines."""

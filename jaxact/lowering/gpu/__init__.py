@@ -1,1 +1,0 @@
-"""StableHLO shaped for XLA's GPU compiler, so that cuDNN and cuBLAS do the heavy work."""

@@ -1,1 +1,0 @@
-"""C++ kernels behind `jax.ffi`, and the calls that each of them takes."""

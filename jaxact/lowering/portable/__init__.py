@@ -1,1 +1,0 @@
-"""The plain formulas: the same on every platform, and the reference for all other lowerings."""

@@ -1,0 +1,1 @@
+"""The activations. `operators.py` gives each its primitives; the other files declare them."""

@@ -1,0 +1,131 @@
+"""elu, selu and celu. At 0 their derivatives are those of the left side."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact.lowering._activations.arithmetic import (
+    Exp,
+    at_most,
+    clamp,
+    exp,
+    overflow_point,
+    vanishing_point,
+)
+from jaxact.lowering._activations.declaration import Activation, Parameter
+from jaxact.primitives._activations.operators import Elementwise
+from jaxact.primitives._core.arguments import Operand
+
+
+def _left_exp(x: Array) -> Exp:
+    """exp(min(x, 0)), with the slope of the left side at 0."""
+    return exp(clamp(x, -vanishing_point(x), 0))
+
+
+def _elu(x: Array, alpha: float | Array) -> Array:
+    return jnp.where(x > 0, x, alpha * _left_exp(x).minus_one)
+
+
+def _elu_slope(x: Array, alpha: float | Array) -> Array:
+    return jnp.where(x > 0, 1, alpha * _left_exp(x).value)
+
+
+def _elu_curvature(x: Array, alpha: float | Array) -> Array:
+    return jnp.where(x > 0, 0, alpha * _left_exp(x).value)
+
+
+_ELU = Elementwise(
+    Activation(
+        "elu",
+        value=_elu,
+        slope=_elu_slope,
+        curvature=_elu_curvature,
+        parameter=Parameter("alpha", 1.0),
+        keeps_zero=True,
+        replaces="elu",
+    )
+)
+
+
+@_ELU.public
+def elu(x: Operand, alpha: Operand = 1.0) -> Array:
+    """x where x > 0, and alpha * (exp(x) - 1) elsewhere. Its slope at 0 is alpha.
+
+    An array `alpha` broadcasts against x and has a gradient.
+
+    >>> print(f"{jax.grad(jaxact.elu)(-20.0):.4e}")
+    2.0612e-09
+    """
+    return _ELU.with_parameter(x, alpha)
+
+
+_SELU_SCALE = 1.0507009873554804934193349852946
+_SELU_LEFT_SCALE = 1.7580993408473768599402175208123
+
+
+def _selu(x: Array) -> Array:
+    # The scale rounds up in float32, so scale * x would overflow one input too soon.
+    right = x + (_SELU_SCALE - 1) * x
+    return jnp.where(x > 0, right, _SELU_LEFT_SCALE * _left_exp(x).minus_one)
+
+
+_SELU = Elementwise(
+    Activation(
+        "selu",
+        value=_selu,
+        slope=lambda x: jnp.where(x > 0, _SELU_SCALE, _SELU_LEFT_SCALE * _left_exp(x).value),
+        curvature=lambda x: _elu_curvature(x, _SELU_LEFT_SCALE),
+        keeps_zero=True,
+        replaces="selu",
+    )
+)
+
+
+@_SELU.public
+def selu(x: Operand) -> Array:
+    """The self-normalising elu, 1.0507... * elu(x, alpha=1.6732...). Its slope at 0 is 1.7580....
+
+    >>> print(f"{jaxact.selu(-jnp.inf):.4f}")
+    -1.7581
+    """
+    return _SELU(x)
+
+
+def _celu_exp(x: Array, alpha: float | Array) -> Exp:
+    """exp(min(x, 0) / alpha), which grows instead if alpha is negative."""
+    # Clamping before the division keeps inf out of the derivative along alpha.
+    left = clamp(x, -vanishing_point(x) * jnp.abs(alpha), 0)
+    return exp(at_most(left / alpha, overflow_point(x)))
+
+
+def _celu(x: Array, alpha: float | Array) -> Array:
+    e = _celu_exp(x, alpha)
+    # `minus_one` would be inf - inf where a negative alpha overflows.
+    bounded = e._replace(power=at_most(e.power, 2))
+    return jnp.where(x > 0, x, alpha * jnp.where(e.power > 2, e.value - 1, bounded.minus_one))
+
+
+_CELU = Elementwise(
+    Activation(
+        "celu",
+        value=_celu,
+        slope=lambda x, alpha: jnp.where(x > 0, 1, _celu_exp(x, alpha).value),
+        curvature=lambda x, alpha: jnp.where(x > 0, 0, _celu_exp(x, alpha).value / alpha),
+        parameter=Parameter("alpha", 1.0),
+        keeps_zero=True,
+        replaces="celu",
+    )
+)
+
+
+@_CELU.public
+def celu(x: Operand, alpha: Operand = 1.0) -> Array:
+    """x where x > 0, and alpha * (exp(x / alpha) - 1) elsewhere. Its slope at 0 is 1.
+
+    `alpha` must not be 0. An array `alpha` broadcasts against x and has a gradient.
+
+    >>> print(jaxact.celu(jnp.array([-jnp.inf, 3.0]), alpha=2.0))
+    [-2.  3.]
+    """
+    if type(alpha) in (float, int) and alpha == 0:
+        raise ValueError("celu: alpha must not be 0, since x is divided by it. Did you mean relu?")
+    return _CELU.with_parameter(x, alpha)

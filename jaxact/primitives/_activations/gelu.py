@@ -1,0 +1,152 @@
+"""The two forms of gelu. Their derivatives are worked out at -|x|, where nothing cancels."""
+
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact.lowering._activations import coefficients
+from jaxact.lowering._activations.arithmetic import (
+    Exp,
+    at_least,
+    at_most,
+    exp,
+    half_precision,
+    mirrored_slope,
+    one_plus_cubed,
+    one_plus_squared,
+    polynomial,
+    split,
+    split_constant,
+    vanishing_point,
+)
+from jaxact.lowering._activations.declaration import Activation
+from jaxact.primitives._activations.operators import Elementwise
+from jaxact.primitives._core.arguments import Operand
+
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+
+def _gaussian(x: Array) -> tuple[Array, Exp]:
+    """|x|, clamped, and exp(-x**2 / 2). Rounding the square would cost x**2 / 2 ULP."""
+    a = at_most(jnp.abs(x), math.sqrt(2 * vanishing_point(x)))
+    high, low = split(a)
+    return a, exp(high * high, low * (a + high), rate=Fraction(-1, 2))
+
+
+def _normal_tail(a: Array) -> tuple[Array, Array]:
+    """(p, q) such that Phi(-a) = exp(-a**2 / 2) / (2 + a * (sqrt(2 pi) - p / q)).
+
+    The fitted ratio is a small term there, which damps its rounding errors.
+    """
+    return (
+        polynomial(coefficients.NORMAL_TAIL_P, a),
+        polynomial(coefficients.NORMAL_TAIL_Q, a),
+    )
+
+
+def _gelu_erf(x: Array) -> Array:
+    a, e = _gaussian(x)
+    p, q = _normal_tail(a)
+    # The last product fuses with the subtraction, so it is not flushed to 0 when x is tiny.
+    return at_least(x, 0) - (a * e.scale) * ((1 + e.rest) / (2 + a * (_ROOT_TWO_PI - p / q)))
+
+
+def _gelu_erf_slope(x: Array) -> Array:
+    a, e = _gaussian(x)
+    p, q = _normal_tail(a)
+    # Multiplied through by q: XLA would store a quotient that this shared with the value.
+    tail = q / (2 * q + a * (_ROOT_TWO_PI * q - p))
+    return mirrored_slope(x, e.times(tail - a * (1 / _ROOT_TWO_PI)))
+
+
+def _gelu_erf_curvature(x: Array) -> Array:
+    a, e = _gaussian(x)
+    return e.times((2 - a * a) * (1 / _ROOT_TWO_PI))
+
+
+# The tanh form is x * sigmoid(u), where u = _LINEAR * x + _CUBIC * x**3.
+_LINEAR = Fraction("1.595769121605730711759784239737527473903")  # sqrt(8 / pi)
+_CUBIC = _LINEAR * Fraction("0.044715")
+
+
+def _cubic_limit(x: Array) -> float:
+    return (vanishing_point(x) / _CUBIC) ** (1 / 3)
+
+
+def _cubic_exp(x: Array) -> Exp:
+    """exp(-u) for a clamped x. Each rounding in u would cost |u| ULP, so u has two parts."""
+    x_high, x_low = split(x)
+    # u = _CUBIC * x * w, where w = k + x**2.
+    k_high, k_low = split_constant(_LINEAR / _CUBIC, half_precision(x))
+    square = x_high * x_high
+    w_high, _ = split(square + k_high)
+    w_low = (k_high - w_high + square) + (x_low * (x + x_high) + k_low)
+    return exp(x_high * w_high, x_low * w_high + x * w_low, rate=-_CUBIC)
+
+
+def _cubic_decay(x: Array) -> tuple[Array, Exp]:
+    a = at_most(jnp.abs(x), _cubic_limit(x))
+    return a, _cubic_exp(a)
+
+
+def _gelu_tanh(x: Array) -> Array:
+    x = at_least(x, -_cubic_limit(x))
+    # On the right the gate reaches 1 much sooner, and the exponential must stay normal.
+    capped, scale = _cubic_exp(at_most(x, _cubic_limit(x) / 1.5)).capped()
+    return x * scale / (1 + capped)
+
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    a, e = _cubic_decay(x)
+    slope = float(_LINEAR) + float(3 * _CUBIC) * (a * a)
+    return mirrored_slope(x, e.times(1 - a * slope + e.value) / one_plus_squared(e.value))
+
+
+def _gelu_tanh_curvature(x: Array) -> Array:
+    a, e = _cubic_decay(x)
+    slope = float(_LINEAR) + float(3 * _CUBIC) * (a * a)
+    even = float(2 * _LINEAR) + float(12 * _CUBIC) * (a * a)
+    odd = a * slope * slope
+    return e.times(even - odd + e.value * (even + odd)) / one_plus_cubed(e.value)
+
+
+_GELU = Elementwise(
+    Activation(
+        "gelu",
+        value=lambda x, approximate: (_gelu_tanh if approximate else _gelu_erf)(x),
+        slope=lambda x, approximate: (_gelu_tanh_slope if approximate else _gelu_erf_slope)(x),
+        curvature=lambda x, approximate: (
+            _gelu_tanh_curvature if approximate else _gelu_erf_curvature
+        )(x),
+        options=("approximate",),
+        keeps_zero=True,
+    )
+)
+
+
+@_GELU.public
+def gelu(x: Operand, approximate: bool = True) -> Array:
+    """x * Phi(x), where Phi is the standard normal distribution function.
+
+    With `approximate`, the default as in `jax.nn`, Phi(x) is replaced by
+    (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x**3))) / 2. PyTorch's default is the exact form.
+
+    >>> print(f"{jaxact.gelu(-7.0):.4e} {jaxact.gelu(-7.0, approximate=False):.4e}")
+    -2.3154e-15 -8.9587e-12
+    """
+    if type(approximate) is not bool:
+        approximate = _as_flag(approximate)
+    return _GELU(x, approximate=approximate)
+
+
+def _as_flag(approximate: object) -> bool:
+    # PyTorch spells the exact form approximate="none", which is true as a bool.
+    if isinstance(approximate, str | jax.core.Tracer):
+        raise TypeError(
+            f"gelu: approximate must be True (the tanh form) or False (the erf form), known while "
+            f"tracing, got {approximate!r}."
+        )
+    return bool(approximate)

@@ -1,0 +1,36 @@
+"""The activations by name. Each enters itself as it is declared."""
+
+from collections.abc import Callable, Sequence
+
+from jax import Array
+
+from jaxact.primitives._core.arguments import Operand
+from jaxact.shapes import _activations as shapes
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {}
+# By the name of the `jax.nn` function that `accelerate` swaps for each.
+REPLACEMENTS: dict[str, Callable[..., Array]] = {}
+
+
+def register(
+    name: str,
+    function: Callable[..., Array],
+    *,
+    aliases: Sequence[str] = (),
+    replaces: str | None = None,
+    slope_from_output: bool = False,
+) -> None:
+    shapes.declare(name, aliases, slope_from_output)
+    _FUNCTIONS.update(dict.fromkeys((name, *aliases), function))
+    if replaces is not None:
+        REPLACEMENTS[replaces] = function
+
+
+def activation(x: Operand, act_type: str) -> Array:
+    """The activation named `act_type`, with its default parameters.
+
+    >>> print(jaxact.activation(jnp.array([-1.0, 2.0]), "relu"))
+    [0. 2.]
+    """
+    function = _FUNCTIONS.get(act_type) if type(act_type) is str else None
+    return (function or _FUNCTIONS[shapes.activation_name("activation", act_type)])(x)

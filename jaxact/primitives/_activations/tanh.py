@@ -1,0 +1,66 @@
+"""The hyperbolic tangent."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact.lowering._activations import coefficients
+from jaxact.lowering._activations.arithmetic import (
+    at_most,
+    decay,
+    one_plus_cubed,
+    polynomial,
+    power_of_two,
+    saturation_point,
+    side,
+    with_sign_of,
+)
+from jaxact.lowering._activations.declaration import Activation
+from jaxact.primitives._activations.operators import Elementwise
+from jaxact.primitives._core.arguments import Operand
+
+
+def _tanh(x: Array) -> Array:
+    # With |x| = n log 2 + r and t = tanh(r), exp(2 |x|) = 4**n (1 + t) / (1 - t). So one polynomial
+    # serves both the neighbourhood of 0, where that form would cancel, and all the rest.
+    a = at_most(jnp.abs(x), saturation_point(x) / 2)
+    n = jnp.floor(a * (1 / math.log(2)))
+    r = a - n * math.log(2)
+    z = r * r
+    t = r * z * polynomial(coefficients.TANH, z) + r
+    far = 1 - 2 * ((1 - t) / (power_of_two(2 * n) * (1 + t) + (1 - t)))
+    return with_sign_of(x, jnp.where(n > 0, far, t))
+
+
+def _tanh_slope(x: Array) -> Array:
+    e = decay(2 * x)
+    # 4 e / (1 + e)**2, in terms of 4 e, which is still a normal number after e has underflowed.
+    lifted = e._replace(power=e.power + 2).value
+    return lifted / (1 + lifted * (0.5 + lifted / 16))
+
+
+def _tanh_curvature(x: Array) -> Array:
+    e = decay(2 * x)
+    return e.times(8 * side(x) * e.minus_one) / one_plus_cubed(e.value)
+
+
+_TANH = Elementwise(
+    Activation(
+        "tanh",
+        value=_tanh,
+        slope=_tanh_slope,
+        curvature=_tanh_curvature,
+        keeps_zero=True,
+    )
+)
+
+
+@_TANH.public
+def tanh(x: Operand) -> Array:
+    """The hyperbolic tangent, (exp(2 x) - 1) / (exp(2 x) + 1).
+
+    >>> print(f"{jax.grad(jaxact.tanh)(10.0):.4e}")
+    8.2446e-09
+    """
+    return _TANH(x)

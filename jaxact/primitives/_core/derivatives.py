@@ -1,0 +1,133 @@
+"""Ways to derive one derivative rule from another."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._core.setting import current_setting, use_setting
+from jaxact.primitives._core import avals
+from jaxact.primitives._core.operator import Operator, define
+from jaxact.primitives._core.vmaps import Linear, Tangents
+from jaxact.shapes._core.axes import ShapeRule
+from jaxact.shapes._core.dtypes import accumulator_type
+
+_Results = TypeVar("_Results")
+
+
+def total(*terms: Array | None) -> Array | None:
+    """The sum of tangents, where None is a zero."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def moving(tangents: Tangents) -> dict[int, Array]:
+    """The tangents that are not zero, by their operands' indices."""
+    return {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+
+def along(
+    fn: Callable[..., _Results], operands: Sequence[Array], indices: Sequence[int]
+) -> Callable[..., _Results]:
+    """`fn` as a function of the operands at `indices`, with the others fixed."""
+
+    def restricted(*values: Array) -> _Results:
+        chosen = dict(zip(indices, values, strict=True))
+        return fn(*(chosen.get(i, x) for i, x in enumerate(operands)))
+
+    return restricted
+
+
+def formula_tangents(
+    formula: Callable[..., Sequence[Array]],
+    results: Sequence[Array],
+    primals: Sequence[Array],
+    tangents: Tangents,
+) -> Tangents:
+    """The tangents of `results`, from JAX's derivative of their plain formula."""
+    directions = moving(tangents)
+    if not directions:
+        return [None] * len(results)
+
+    def derivative(*arrays: Array) -> list[Array]:
+        point, steps = arrays[: len(primals)], arrays[len(primals) :]
+        fn = along(formula, point, list(directions))
+        return list(jax.jvp(fn, [point[i] for i in directions], list(steps))[1])
+
+    arrays, types = [*primals, *directions.values()], list(map(jax.typeof, results))
+    # Under `vmap`, JAX cannot transpose the change of mesh for an operand that is on none.
+    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
+        return avals.ignoring_explicit_axes(derivative, types)(*arrays)
+    return derivative(*arrays)
+
+
+class LinearMap(NamedTuple):
+    """A primitive that is linear in its first operand, before it is built."""
+
+    name: str
+    shape_rule: ShapeRule
+    candidates: Sequence[Candidate]
+
+
+def define_pair(first: LinearMap, second: LinearMap) -> tuple[Operator, Operator]:
+    """Builds two primitives that are each other's transpose.
+
+    They take the same parameters and the same further operands. Derivatives by those, which only
+    higher orders need, come from the last of their candidates.
+    """
+
+    def build(own: LinearMap, other: Callable[[], Operator]) -> Operator:
+        def jvp(
+            primals: Sequence[Array], tangents: Tangents, **params: object
+        ) -> tuple[Array, Array | None]:
+            def formula(*operands: Array) -> list[Array]:
+                return jax.tree.leaves(own.candidates[-1].run(*operands, **params))
+
+            result, (linear, *others) = operator(*primals, **params), tangents
+            if linear is not None:
+                linear = operator.bind(linear, *primals[1:], **params)
+            return result, total(
+                linear, *formula_tangents(formula, [result], primals, [None, *others])
+            )
+
+        def transpose(cotangent: Array, _: Linear, *rest: Array, **params: object) -> Tangents:
+            return [other().bind(cotangent, *rest, **params)]
+
+        operator = define(
+            own.name,
+            shape_rule=own.shape_rule,
+            candidates=own.candidates,
+            jvp=jvp,
+            transpose=transpose,
+        )
+        return operator
+
+    pair: tuple[Operator, Operator] = build(first, lambda: pair[1]), build(second, lambda: pair[0])
+    return pair
+
+
+def rounded_once(fn: Callable[..., _Results], x: Array, *rest: object) -> _Results:
+    """`fn(x, *rest)`, with half precision differentiated in float32. Its first array has x's type.
+
+    A saved half-precision output has lost too much, and so have cotangents that are rounded before
+    they cancel. The derivative keeps x and recomputes from it; the value needs no float32 copy.
+    """
+    wide, setting = accumulator_type(x.dtype), current_setting()
+    if wide == x.dtype:
+        return fn(x, *rest)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def widened(x: Array, *rest: object) -> _Results:
+        with use_setting(
+            setting
+        ):  # A rule is traced later, and maybe outside the caller's context.
+            (y, *others), tree = jax.tree.flatten(fn(jnp.astype(x, wide), *rest))
+        return jax.tree.unflatten(tree, [y.astype(x.dtype), *others])
+
+    call = jax.custom_jvp(fn)
+    call.defjvp(partial(jax.jvp, widened))
+    return call(x, *rest)

@@ -1,0 +1,78 @@
+"""Finds the uses of jaxact's primitives in a program, and what each of them would run."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+from jax.core import ShapedArray
+from jax.extend import core
+
+from jaxact import _compat
+from jaxact.lowering._core.dispatch import Choice, Target, ask, choose
+from jaxact.lowering._core.setting import Setting
+from jaxact.primitives._core.operator import OPERATORS, Operator
+from jaxact.primitives._core.vmaps import Vmaps
+from jaxact.shapes._core.axes import Abstract
+
+
+class Use(NamedTuple):
+    """One equation of a jaxact primitive."""
+
+    operator: Operator
+    operands: list[ShapedArray]
+    setting: Setting
+    vmaps: Vmaps
+    params: Mapping[str, object]  # The primitive's own.
+
+    @property
+    def examples(self) -> list[Abstract]:
+        return self.vmaps.examples(self.operands)
+
+
+class Lowered(NamedTuple):
+    use: Use
+    target: Target
+    choice: Choice
+
+    def forms(self) -> list[str]:
+        """The names of all the candidates that would take the call."""
+        use = self.use
+        answers = ask(use.operator.candidates, self.target, use.examples, use.params)
+        return [candidate.name for candidate, reason in answers if reason is None]
+
+    def trace(self) -> core.ClosedJaxpr:
+        """The program of the chosen candidate."""
+        use = self.use
+        run = use.operator.computation(self.choice.candidate, use.setting, use.vmaps, use.params)
+        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in use.operands))
+
+
+def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:
+    """Each use at any depth, in program order."""
+    for equation in jaxpr.eqns:
+        if operator := OPERATORS.get(equation.primitive):
+            params = dict(equation.params)
+            setting, vmaps = params.pop("setting"), params.pop("vmaps")
+            yield Use(operator, _compat.operand_avals(equation), setting, vmaps, params)
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from uses_in(inner)
+
+
+def lowerings_in(
+    jaxpr: core.Jaxpr, platform: str, *, partitioned: bool = False, exported: bool = False
+) -> Iterator[Lowered]:
+    for use in uses_in(jaxpr):
+        yield from lowerings_of(use, platform, partitioned=partitioned, exported=exported)
+
+
+def lowerings_of(
+    use: Use, platform: str, *, partitioned: bool = False, exported: bool = False
+) -> Iterator[Lowered]:
+    """The use with its choice and, if that is a decomposition, the uses in that with theirs."""
+    partitioned = partitioned and not use.operands[0].sharding.mesh.are_all_axes_manual
+    target = Target(platform, use.setting, partitioned, exported, mapped=bool(use.vmaps.levels))
+    choice = choose(use.operator.candidates, target, use.examples, use.params)
+    yield (lowered := Lowered(use, target, choice))
+    if choice.candidate.composite:
+        inner = lowered.trace().jaxpr
+        yield from lowerings_in(inner, platform, partitioned=partitioned, exported=exported)

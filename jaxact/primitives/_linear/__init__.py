@@ -1,0 +1,1 @@
+"""Dense, convolution and transposed convolution."""

@@ -1,0 +1,65 @@
+"""Reads the arguments that say in which types and how precisely a product is computed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxact.shapes._core.arguments import one_of, read_type
+from jaxact.shapes._core.dtypes import float_type
+from jaxact.shapes._linear import Precision
+
+PrecisionLike: TypeAlias = Precision | str | Sequence[str | lax.Precision] | None
+
+_LEVELS = (
+    "default",
+    "high",
+    "highest",
+    "fastest",
+    "bfloat16",
+    "bfloat16_3x",
+    "tensorfloat32",
+    "float32",
+)
+
+
+class Types(NamedTuple):
+    operands: np.dtype  # What all of them are promoted to.
+    result: np.dtype
+
+
+def read_types(name: str, operands: Sequence[Array | None], preferred: DTypeLike | None) -> Types:
+    common = jnp.result_type(*(x for x in operands if x is not None))
+    inexact = float_type(name, common, complex_ok=True)
+    result = inexact if preferred is None else read_type(name, "preferred_element_type", preferred)
+    if jnp.issubdtype(result, jnp.integer) and common != inexact:
+        return Types(result, result)
+    if not jnp.issubdtype(result, jnp.inexact) or (inexact.kind == "c" and result.kind != "c"):
+        raise TypeError(
+            f"{name}: preferred_element_type {result} cannot hold a product of {common} operands."
+        )
+    return Types(result if result.kind == "c" and inexact.kind != "c" else inexact, result)
+
+
+def read_precision(name: str, precision: PrecisionLike) -> Precision:
+    """Resolved at the call, because `jax.default_matmul_precision` does not reach a lowering."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value or "default"
+    if isinstance(precision, list | tuple) and len(precision) == 2:
+        return tuple(read_precision(name, side) for side in precision)  # type: ignore[return-value]
+    if isinstance(precision, lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return precision
+    presets = lax.DotAlgorithmPreset.__members__
+    choice = one_of(name, "precision", precision, (*_LEVELS, *presets))
+    return lax.Precision(choice) if choice in _LEVELS else presets[choice]
+
+
+def read_conv_precision(name: str, precision: PrecisionLike) -> Precision:
+    """Only matrix products have named algorithms. A convolution takes the highest precision."""
+    resolved = read_precision(name, precision)
+    is_algorithm = isinstance(resolved, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return lax.Precision.HIGHEST if is_algorithm else resolved

@@ -1,0 +1,248 @@
+"""Each normalisation as a jitted arrangement of the primitives, for checked arguments."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._normalization.operands import Coefficients, Moments
+from jaxact.lowering._normalization.portable import count_entries, deviation, prescale_for
+from jaxact.primitives._core.arguments import as_float, as_mask
+from jaxact.primitives._core.avals import weak_like
+from jaxact.primitives._core.derivatives import rounded_once
+from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._normalization import operators
+from jaxact.primitives._normalization.operators import measure, standardizing
+from jaxact.shapes import _normalization as shapes
+from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.operands import check_broadcasts, expect
+from jaxact.shapes._core.sizes import Shape, other_axes, reduced_shape
+
+
+class BatchStats(NamedTuple):
+    """A batch's mean, biased variance and number of counted entries, each a float per channel.
+
+    >>> print(jaxact.batch_norm([[1.0], [3.0]])[1].count)
+    [2.]
+    """
+
+    mean: Array
+    var: Array
+    count: Array  # type: ignore[assignment]  # The name hides tuple.count.
+
+
+jax.export.register_namedtuple_serialization(BatchStats, serialized_name="jaxact.BatchStats")
+
+
+def _parameter(name: str, argument: str, value: Array, x: Array, axes: Sequence[int]) -> Array:
+    """A parameter that varies along `axes`, at x's rank and in the type of its statistics."""
+    value = as_float(name, value).astype(accumulator_type(x.dtype))
+    return value.reshape(shapes.parameter_shape(name, argument, value.shape, x.shape, axes))
+
+
+def _scale_and_bias(
+    name: str, scale: Array | None, bias: Array | None, x: Array, axes: Sequence[int]
+) -> tuple[Array | None, Array | None]:
+    return (
+        None if scale is None else _parameter(name, "scale", scale, x, axes),
+        None if bias is None else _parameter(name, "bias", bias, x, axes),
+    )
+
+
+def _apply(
+    affine: Operator,
+    x: Array,
+    coefficients: Coefficients,
+    axes: tuple[int, ...],
+    narrow_dtype: np.dtype,
+) -> Array:
+    """Applies an affine map that is constant along `axes`."""
+    spread = [jnp.broadcast_to(a, reduced_shape(x.shape, axes)) for a in coefficients]
+    return affine(x, *spread, axes=axes, dtype=x.dtype, narrow_dtype=narrow_dtype)
+
+
+def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[Moments, Array]:
+    """The moments of all devices' entries together, each weighing the same, and their count."""
+    prescale, center, count = lax.stop_gradient((local.prescale, local.center, count))
+    total = lax.psum(count, axis_name)
+    weight = count / jnp.maximum(total, 1)
+    low = lax.pmin(jnp.where(count > 0, center, np.inf), axis_name)
+    high = lax.pmax(jnp.where(count > 0, center, -np.inf), axis_name)
+    low, high = (jnp.where(total > 0, bound, 0) for bound in (low, high))
+    shared_center = jnp.clip(lax.psum(weight * center, axis_name), low, high)
+    shared_prescale = jnp.minimum(
+        lax.pmin(prescale, axis_name), prescale_for(high / 2 - low / 2, shared_center, 0)
+    )
+    ratio = shared_prescale / prescale
+    center = jnp.where(count > 0, center, shared_center)
+    mean = deviation(center, shared_prescale, shared_center) + local.mean * ratio
+    shared_mean = lax.psum(weight * mean, axis_name)
+    spread = local.var * ratio * ratio + jnp.square(mean - shared_mean)
+    shared_var = lax.psum(weight * spread, axis_name)
+    return Moments(shared_prescale, shared_center, shared_mean, shared_var), total
+
+
+@partial(jax.jit, static_argnames=("least_spread", "axis", "axis_name"))
+def batch_norm(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    where: Array | None,
+    eps: Array,
+    least_spread: float,
+    axis: int,
+    axis_name: Hashable | None,
+) -> tuple[Array, BatchStats]:
+    name = "batch_norm"
+    x, axes = as_float(name, x), other_axes(x.ndim, [axis])
+    mask, dtype = None if where is None else as_mask(name, where, x.shape), x.dtype
+
+    def run(
+        x: Array, mask: Array | None, eps: Array, scale: Array | None, bias: Array | None
+    ) -> tuple[Array, BatchStats]:
+        moments = measure(x, mask, axes=axes, narrow_dtype=dtype, least_spread=least_spread)
+        count = jnp.zeros_like(moments.var) + count_entries(x.shape, mask, axes, moments.var.dtype)
+        if axis_name is not None:
+            moments, count = _across_devices(moments, count, axis_name)
+        prescale, center, mean, var = moments
+        coefficients = standardizing(moments, eps, scale, bias)
+
+        def normalize(x: Array) -> Array:
+            return _apply(operators.batch_norm, x, coefficients, axes, dtype)
+
+        if mask is None:
+            y = normalize(x)
+        else:
+            # A masked NaN times its zero cotangent would reach the gradient of every other entry.
+            harmless = mask | jnp.isfinite(deviation(x, prescale, center))
+            y = normalize(jnp.where(harmless, x, center.astype(x.dtype)))
+            y = jnp.where(harmless, y, lax.stop_gradient(normalize(x)))
+        inverse = 1 / prescale
+        stats = center + mean * inverse, var * inverse * inverse, count
+        return y, BatchStats(*(jnp.squeeze(statistic, axes) for statistic in stats))
+
+    y, stats = rounded_once(run, x, mask, eps, *_scale_and_bias(name, scale, bias, x, [axis]))
+    return weak_like(y, x), stats
+
+
+@partial(jax.jit, static_argnames="axis")
+def batch_norm_inference(
+    x: Array,
+    mean: Array,
+    var: Array,
+    scale: Array | None,
+    bias: Array | None,
+    eps: Array,
+    axis: int,
+) -> Array:
+    name = "batch_norm_inference"
+    x = as_float(name, x)
+    mean, var = _parameter(name, "mean", mean, x, [axis]), _parameter(name, "var", var, x, [axis])
+    center = lax.stop_gradient(jnp.where(jnp.isfinite(mean), mean, 0))
+    moments = Moments(jnp.ones_like(center), center, mean - center, var)
+    coefficients = standardizing(moments, eps, *_scale_and_bias(name, scale, bias, x, [axis]))
+    y = _apply(operators.batch_norm, x, coefficients, other_axes(x.ndim, [axis]), x.dtype)
+    return weak_like(y, x)
+
+
+@partial(jax.jit, static_argnames="unbiased")
+def update_running_stats(
+    mean: Array,
+    var: Array,
+    stats: BatchStats,
+    keep: Array,
+    take: Array,
+    unbiased: bool,
+) -> tuple[Array, Array]:
+    batch_mean, batch_var, count = stats
+    name = "update_running_stats"
+    for argument, operand in (("mean", mean), ("var", var), ("stats.var", batch_var)):
+        expect(name, argument, operand, batch_mean.shape)
+    batch_var = widen(as_float(name, batch_var))
+    check_broadcasts(name, "stats.count", count.shape, batch_mean.shape)
+    count = to_rank(count.astype(batch_var.dtype), batch_mean.ndim)
+    if unbiased:
+        batch_var = batch_var * (count / jnp.where(count > 1, count - 1, jnp.maximum(count, 1)))
+
+    def blend(old: Array, new: Array) -> Array:
+        old, new = widen(as_float(name, old)), widen(as_float(name, new))
+        # A weight of 0 must also discard an infinite variance.
+        blended = jnp.where(keep == 0, 0, keep * old) + jnp.where(take == 0, 0, take * new)
+        return jnp.where(count == 0, old, blended)
+
+    return blend(mean, batch_mean), blend(var, batch_var)
+
+
+def _row_operands(
+    name: str, x: Array, eps: Array, scale: Array | None, axes: Sequence[int]
+) -> list[Array]:
+    """What layer and RMS normalisation both take."""
+    x = as_float(name, x)
+    wide = accumulator_type(x.dtype)
+    scale = jnp.ones((), wide) if scale is None else scale
+    return [x, jnp.asarray(eps, wide), _parameter(name, "scale", scale, x, axes)]
+
+
+@partial(jax.jit, static_argnames=("least_spread", "axes"))
+def layer_norm(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    eps: Array,
+    least_spread: float,
+    axes: tuple[int, ...],
+) -> Array:
+    x, eps, scale = _row_operands("layer_norm", x, eps, scale, axes)
+    # Unlike 0, adding -0 changes no value.
+    bias = jnp.full((), -0.0, scale.dtype) if bias is None else bias
+    bias = _parameter("layer_norm", "bias", bias, x, axes)
+    y = operators.layer_norm(x, eps, scale, bias, axes=axes, least_spread=least_spread)
+    return weak_like(y, x)
+
+
+@partial(jax.jit, static_argnames=("least_spread", "axes"))
+def rms_norm(
+    x: Array, scale: Array | None, eps: Array, least_spread: float, axes: tuple[int, ...]
+) -> Array:
+    x, eps, scale = _row_operands("rms_norm", x, eps, scale, axes)
+    return weak_like(operators.rms_norm(x, eps, scale, axes=axes, least_spread=least_spread), x)
+
+
+@partial(jax.jit, static_argnames=("least_spread", "grouped_shape", "channels_first"))
+def group_norm(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    eps: Array,
+    least_spread: float,
+    grouped_shape: Shape,
+    channels_first: bool,
+) -> Array:
+    name = "group_norm"
+    x = as_float(name, x)
+    dtype, rank, channel = x.dtype, x.ndim, 1 - x.ndim if channels_first else -1
+    # The axes of the grouped data that count the examples and the groups.
+    example, group = -rank - 1, channel - 1
+    per_channel = reduced_shape(grouped_shape, other_axes(rank + 1, [example, group, channel]))
+    pixels = other_axes(rank, [-rank, channel])
+
+    def run(x: Array, eps: Array, scale: Array | None, bias: Array | None) -> Array:
+        axes = other_axes(rank + 1, [example, group])
+        moments = measure(
+            x.reshape(grouped_shape), axes=axes, narrow_dtype=dtype, least_spread=least_spread
+        )
+        # Per channel, the statistics apply to x as it is, just as the scale and bias do.
+        merged = reduced_shape(x.shape, pixels)
+        moments = Moments(*(jnp.broadcast_to(a, per_channel).reshape(merged) for a in moments))
+        return _apply(
+            operators.group_norm, x, standardizing(moments, eps, scale, bias), pixels, dtype
+        )
+
+    return weak_like(
+        rounded_once(run, x, eps, *_scale_and_bias(name, scale, bias, x, [channel])), x
+    )

@@ -1,0 +1,1 @@
+"""Max, average, sum, Lp and adaptive pooling, and unpooling."""

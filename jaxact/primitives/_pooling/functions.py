@@ -1,0 +1,208 @@
+"""The public functions of pooling."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxact.primitives._core.arguments import Operand, as_array
+from jaxact.primitives._pooling import operators, programs
+from jaxact.primitives._pooling.programs import Pool
+from jaxact.shapes import _pooling as shapes
+from jaxact.shapes._core.arguments import real
+from jaxact.shapes._core.layouts import Layout, is_channels_first
+from jaxact.shapes._core.placement import Padding, PerAxis
+
+
+def max_pool(
+    x: Operand,
+    window: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: Layout = "channels_last",
+) -> Array:
+    """The largest entry of each window. Integers keep their type.
+
+    `window` has one entry per spatial axis, and `stride` defaults to it. `padding` is `"VALID"`,
+    `"SAME"`, `"SAME_LOWER"`, an int, or per axis an int or a `(low, high)` pair; padding never
+    wins. `ceil_mode` adds a last window for what is left over. The derivative goes to the first NaN
+    if there is one, else to the first largest entry.
+
+    >>> print(jaxact.max_pool([[1], [5], [3], [2], [4]], (2,), ceil_mode=True)[:, 0])
+    [5 3 4]
+    """
+    name = "max_pool"
+    x = as_array(name, x)
+    pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
+    return programs.max_pool(x, pool)
+
+
+def avg_pool(
+    x: Operand,
+    window: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: Layout = "channels_last",
+    count_include_pad: bool = True,
+) -> Array:
+    """The mean of each window, `sum(x) / count`. The arguments are those of `max_pool`.
+
+    `count` includes the padding unless `count_include_pad` is false. It never includes the overhang
+    that `ceil_mode` adds.
+
+    >>> print(jaxact.avg_pool([[2], [4], [6], [8], [10]], (3,), ceil_mode=True)[:, 0])
+    [4. 9.]
+    """
+    name = "avg_pool"
+    x = as_array(name, x)
+    pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
+    return programs.sum_pool(
+        x, pool, operators.avg_pool, "padded" if count_include_pad else "inside"
+    )
+
+
+def sum_pool(
+    x: Operand,
+    window: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: Layout = "channels_last",
+) -> Array:
+    """The sum of each window. The arguments are those of `max_pool`.
+
+    >>> print(jaxact.sum_pool([[1], [2], [3], [4]], (2,), stride=1)[:, 0])
+    [3. 5. 7.]
+    """
+    name = "sum_pool"
+    x = as_array(name, x)
+    pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
+    return programs.sum_pool(x, pool, operators.sum_pool, "none")
+
+
+def lp_pool(
+    x: Operand,
+    window: Sequence[int],
+    *,
+    p: float = 2,
+    stride: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: Layout = "channels_last",
+) -> Array:
+    """The norm of each window, `sum(|x|**p) ** (1/p)`, for `p > 0` or `p = inf`.
+
+    The other arguments are those of `max_pool`. No power overflows before the root is taken, and
+    zero entries have slope 0.
+
+    >>> print(jaxact.lp_pool([[-3.0], [4.0]], (2,))[:, 0])
+    [5.]
+    """
+    p = real("lp_pool", "p", p)
+    if p <= 0:
+        raise ValueError(f"lp_pool: p must be positive, got {p}.")
+    name = "lp_pool"
+    x = as_array(name, x)
+    pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
+    return programs.lp_pool(x, pool, p)
+
+
+def max_pool_with_indices(
+    x: Operand,
+    window: Sequence[int],
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: Layout = "channels_last",
+) -> tuple[Array, Array]:
+    """`max_pool`, and for each maximum its flat index into x's spatial axes.
+
+    Indices are int32, or int64 where that is needed and x64 is on. A window that lies wholly in the
+    padding has index -1.
+
+    >>> y, indices = jaxact.max_pool_with_indices([[1.0], [5.0], [3.0], [2.0]], (2,))
+    >>> print(y[:, 0], indices[:, 0])
+    [5. 3.] [1 2]
+    """
+    name = "max_pool_with_indices"
+    x = as_array(name, x)
+    pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
+    return programs.max_pool_with_indices(x, pool)
+
+
+def max_unpool(
+    y: Operand, indices: Operand, output_size: Sequence[int], *, layout: Layout = "channels_last"
+) -> Array:
+    """Zeros of the spatial shape `output_size`, with each entry of `y` at its flat index.
+
+    Of entries with the same index the last is kept, and an index out of range is dropped.
+
+    >>> print(jaxact.max_unpool([[5.0], [3.0]], [[1], [2]], (4,))[:, 0])
+    [0. 5. 3. 0.]
+    """
+    y, indices = as_array("max_unpool", y), as_array("max_unpool", indices)
+    channels_first = is_channels_first("max_unpool", layout)
+    size = shapes.plan_unpool(y, indices, output_size, channels_first)
+    return programs.max_unpool(y, indices, size, channels_first)
+
+
+def adaptive_avg_pool(
+    x: Operand, output_size: Sequence[int | None], *, layout: Layout = "channels_last"
+) -> Array:
+    """The means of `output_size` bins; `(1, 1)` pools an image globally, and None keeps a size.
+
+    Of `m` bins over `n` entries, bin `i` spans `floor(i*n/m)` to `ceil((i+1)*n/m)`.
+
+    >>> print(jaxact.adaptive_avg_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
+    [2. 4.]
+    """
+    name = "adaptive_avg_pool"
+    x = as_array(name, x)
+    return programs.adaptive_avg_pool(x, _place_bins(name, x, output_size, layout))
+
+
+def adaptive_max_pool(
+    x: Operand, output_size: Sequence[int | None], *, layout: Layout = "channels_last"
+) -> Array:
+    """The largest entries of the bins of `adaptive_avg_pool`, with `max_pool`'s derivative.
+
+    >>> print(jaxact.adaptive_max_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
+    [3. 5.]
+    """
+    name = "adaptive_max_pool"
+    x = as_array(name, x)
+    return programs.adaptive_max_pool(x, _place_bins(name, x, output_size, layout))
+
+
+def _place(
+    name: str,
+    x: Array,
+    window: Sequence[int],
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    layout: Layout,
+) -> Pool:
+    channels_first = is_channels_first(name, layout)
+    geometry = shapes.plan_pool(
+        name, x.shape, window, stride, padding, dilation, ceil_mode, channels_first=channels_first
+    )
+    return Pool(name, geometry, channels_first)
+
+
+def _place_bins(name: str, x: Array, output_size: Sequence[int | None], layout: Layout) -> Pool:
+    channels_first = is_channels_first(name, layout)
+    return Pool(
+        name, shapes.plan_adaptive(name, x.shape, output_size, channels_first), channels_first
+    )

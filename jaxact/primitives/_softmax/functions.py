@@ -1,0 +1,120 @@
+"""The public functions of softmax and log-softmax."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._softmax import portable
+from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_float, as_mask
+from jaxact.primitives._core.avals import weak_like
+from jaxact.primitives._core.derivatives import rounded_once
+from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._softmax import operators
+from jaxact.shapes._core.arguments import Axes, axes_from_end, real
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.operands import check_broadcasts
+from jaxact.shapes._core.sizes import reduced_shape
+
+# Beyond this or its inverse, a temperature or its inverse is no float32, or its scaling overflows.
+_EXTREME_TEMPERATURE = 2.0**64
+
+
+def softmax(
+    x: Operand, axis: Axes = -1, where: Operand | None = None, *, temperature: Operand = 1.0
+) -> Array:
+    """`exp(x/T) / sum(exp(x/T))` over `axis`: an int, a tuple, or None for all axes.
+
+    Entries that are -inf, or false in `where`, get probability 0 and gradient 0, and a row with no
+    other entries gives zeros. +inf entries share their row equally. The temperature `T` is
+    positive; it may be an array that is constant along `axis`, and then has a gradient.
+    docs/softmax.md gives the error bounds.
+
+    >>> print(jaxact.softmax([1.0, 1.0, jnp.nan], where=[True, True, False]))
+    [0.5 0.5 0. ]
+    """
+    return _call(operators.softmax, x, axis, where, temperature)
+
+
+def log_softmax(
+    x: Operand, axis: Axes = -1, where: Operand | None = None, *, temperature: Operand = 1.0
+) -> Array:
+    """`x/T - log(sum(exp(x/T)))`, the logarithm of `softmax` with the same arguments.
+
+    The largest entry's log-probability and its gradient keep their digits, however confident.
+
+    >>> print(f"{jaxact.log_softmax([21.0, 1.0])[0]:.4e}")
+    -2.0612e-09
+    """
+    return _call(operators.log_softmax, x, axis, where, temperature)
+
+
+def _call(
+    operator: Operator, x: Operand, axis: Axes, where: Operand | None, temperature: Operand
+) -> Array:
+    name = operator.name
+    x = as_array(name, x)
+    (mask,) = as_arrays(name, where)
+    axes = axes_from_end(name, axis, x.shape)
+    known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(temperature))
+    if known and np.asarray(temperature).ndim == 0:
+        temperature = real(name, "temperature", temperature)
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"{name}: temperature must be positive and finite, got {temperature}.")
+        if 1 / _EXTREME_TEMPERATURE < temperature < _EXTREME_TEMPERATURE:
+            return _softmax(x, mask, None, operator, axes, temperature)
+    elif known and not np.all(np.asarray(temperature) > 0):
+        raise ValueError(f"{name}: temperature must be positive, got {temperature}.")
+    divisor = as_array(name, temperature)
+    check_broadcasts(name, "temperature", divisor.shape, x.shape)
+    if reduced_shape(divisor.shape, axes) != divisor.shape:
+        raise ShapeError(
+            f"{name}: temperature must be constant along axis {axis} of x {x.shape}, got shape "
+            f"{divisor.shape}. For one per row, give it size 1 along that axis."
+        )
+    return _softmax(x, mask, divisor, operator, axes, 1.0)
+
+
+@partial(jax.jit, static_argnames=("operator", "axes", "temperature"))
+def _softmax(
+    x: Array,
+    where: Array | None,
+    divisor: Array | None,
+    operator: Operator,
+    axes: tuple[int, ...],
+    temperature: float,
+) -> Array:
+    name = operator.name
+    x = as_float(name, x)
+    if where is not None:
+        x = jnp.where(as_mask(name, where, x.shape), x, -np.inf)
+    apply = partial(operator, axes=axes, temperature=temperature)
+    if divisor is not None:
+        return weak_like(apply(_divide(widen(x), as_float(name, divisor), axes)).astype(x.dtype), x)
+    return rounded_once(apply, x)
+
+
+def _divide(x: Array, temperature: Array, axes: tuple[int, ...]) -> Array:
+    """Logits equivalent to `x / temperature` that neither overflow nor give NaN derivatives."""
+    fixed = lax.stop_gradient(x)
+    shifted = portable.shift(fixed, jnp.max(fixed, axes, keepdims=True, initial=-np.inf))
+    absent = (shifted == -np.inf) | (x == -np.inf)  # The second holds in a row with a NaN too.
+    # A softmax does not depend on the shift, so the shifted logits may move just as x does.
+    shifted = jnp.where(absent, 0, shifted) + _moving_zeros(x)
+    temperature, tiny = to_rank(temperature.astype(x.dtype), x.ndim), jnp.finfo(x.dtype).tiny
+    # A temperature that has underflowed gives the limit, in which the largest entries share all.
+    return jnp.where(absent, -np.inf, shifted / jnp.where(temperature == 0, tiny, temperature))
+
+
+@jax.custom_jvp
+def _moving_zeros(x: Array) -> Array:
+    """Zeros with the tangent of x. Where JAX drops the rule, the body has it for finite entries."""
+    finite = jnp.where(jnp.isfinite(x), x, 0)
+    return finite - lax.stop_gradient(finite)
+
+
+_moving_zeros.defjvps(lambda tangent, *_: tangent)

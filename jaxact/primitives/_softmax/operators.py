@@ -1,0 +1,43 @@
+"""The primitives of softmax and log-softmax. Their derivatives read the output alone."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._softmax import candidates
+from jaxact.primitives._core.derivatives import LinearMap, define_pair
+from jaxact.primitives._core.operator import Operator, define
+from jaxact.shapes import _softmax as shapes
+
+
+def _define(
+    name: str,
+    value: Sequence[Candidate],
+    tangent: Sequence[Candidate],
+    gradient: Sequence[Candidate],
+) -> Operator:
+    derivative, _ = define_pair(
+        LinearMap(f"{name}_tangent", shapes.tangent, tangent),
+        LinearMap(f"{name}_grad", shapes.gradient, gradient),
+    )
+
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array], **params: object
+    ) -> tuple[Array, Array]:
+        y = operator(*primals, **params)
+        return y, derivative.bind(*tangents, y, **params)
+
+    operator = define(name, shape_rule=shapes.value, candidates=value, jvp=jvp)
+    return operator
+
+
+softmax = _define(
+    "softmax", candidates.SOFTMAX, candidates.SOFTMAX_TANGENT, candidates.SOFTMAX_GRADIENT
+)
+log_softmax = _define(
+    "log_softmax",
+    candidates.LOG_SOFTMAX,
+    candidates.LOG_SOFTMAX_TANGENT,
+    candidates.LOG_SOFTMAX_GRADIENT,
+)

@@ -1,0 +1,1 @@
+"""What the shape rules of all families are written with."""

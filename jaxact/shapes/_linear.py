@@ -1,0 +1,278 @@
+"""Shape rules of dense and convolution. A dense layer is a convolution with no spatial axes."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from jax import lax
+
+from jaxact.shapes._core.arguments import checked_shape, integer
+from jaxact.shapes._core.axes import Abstract, Axis, shared_axes, windowed_axes
+from jaxact.shapes._core.errors import ShapeError
+from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._core.layouts import ImageShape, Layout, is_channels_first, split_layout
+from jaxact.shapes._core.operands import expect, expect_kind
+from jaxact.shapes._core.placement import (
+    PADDINGS,
+    Padding,
+    PerAxis,
+    place_transposed,
+    place_windows,
+)
+from jaxact.shapes._core.sizes import Dim, Shape, is_empty
+
+ConvPadding: TypeAlias = Padding | Literal["CAUSAL"]
+
+
+Precision: TypeAlias = (
+    lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
+)
+
+
+class Layer(NamedTuple):
+    """What a product and its two gradients have in common. In and out are the product's."""
+
+    geometry: Geometry
+    in_channels: Dim
+    out_channels: Dim
+    groups: int = 1
+    precision: Precision = lax.Precision.DEFAULT
+
+    @property
+    def kernel_shape(self) -> Shape:
+        return (*self.geometry.window, self.in_channels // self.groups, self.out_channels)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.in_channels == self.groups
+
+
+class _KernelShape(NamedTuple):
+    """A kernel's parts, whatever its layout. `conv` reads the inputs and writes the outputs."""
+
+    window: Shape
+    inputs_per_group: Dim
+    outputs: Dim
+
+
+def dense_shape(
+    x: Sequence[Dim], kernel: Sequence[Dim], bias: Sequence[Dim] | None = None
+) -> Shape:
+    """The shape of `dense`'s result, from the shapes of its operands.
+
+    >>> jaxact.shapes.dense_shape((2**32, 1), (1, 8))
+    (4294967296, 8)
+    """
+    x, kernel = checked_shape("dense", x), checked_shape("dense", kernel)
+    if len(kernel) != 2:
+        raise ShapeError(f"dense: kernel must have rank 2, as (in, out), got shape {kernel}.")
+    if not x:
+        raise ShapeError("dense: x must have rank 1 or more, as (..., in), got a scalar.")
+    if x[-1] != kernel[0]:
+        cure = " Is the kernel (out, in)? Pass kernel.T." if x[-1] == kernel[1] else ""
+        raise ShapeError(
+            f"dense: x has {x[-1]} features (last axis of {x}) but kernel {kernel} takes "
+            f"{kernel[0]}.{cure}"
+        )
+    check_bias("dense", bias, kernel[1])
+    return checked_shape("dense", (*x[:-1], kernel[1]))
+
+
+def check_bias(name: str, bias: Sequence[Dim] | None, channels: Dim) -> None:
+    if bias is not None and tuple(bias) != (channels,):
+        raise ShapeError(
+            f"{name}: bias must have shape {(channels,)}, one entry per output channel, got "
+            f"{tuple(bias)}."
+        )
+
+
+def _split_kernel(kernel: Shape, channels_first: bool) -> _KernelShape:
+    if channels_first:
+        return _KernelShape(window=kernel[2:], inputs_per_group=kernel[1], outputs=kernel[0])
+    return _KernelShape(window=kernel[:-2], inputs_per_group=kernel[-2], outputs=kernel[-1])
+
+
+def _read_operands(
+    name: str, x: Shape, kernel: Shape, *, groups: int, channels_first: bool, transposed: bool
+) -> tuple[ImageShape, _KernelShape]:
+    """Checks x against the kernel, and splits both."""
+    x, kernel = checked_shape(name, x), checked_shape(name, kernel)
+    groups = integer(name, "groups", groups, least=1)
+    if not 3 <= len(kernel) <= 5:
+        raise ShapeError(
+            f"{name}: kernel must have rank 3, 4 or 5 (two channel axes and 1 to 3 spatial axes), "
+            f"got shape {kernel}."
+        )
+
+    def channels_taken(channels_first: bool) -> Dim:
+        parts = _split_kernel(kernel, channels_first)
+        return parts.outputs if transposed else parts.inputs_per_group * groups
+
+    parts, taken = _split_kernel(kernel, channels_first), channels_taken(channels_first)
+    rank, per_group = len(parts.window), parts.inputs_per_group
+    image = split_layout(name, x, rank, channels_first)
+    if is_empty(parts.window):
+        raise ShapeError(f"{name}: kernel {kernel} has an empty window {parts.window}.")
+
+    cure = ""
+    in_other_layout = split_layout(name, x, rank, not channels_first).channels
+    if image.channels != taken and in_other_layout in (taken, channels_taken(not channels_first)):
+        other = "last" if channels_first else "first"
+        cure = f" Is x channels-{other}? Pass layout='channels_{other}'."
+    for count, owner in ((image.channels, f"x {x}"), (parts.outputs, f"kernel {kernel}")):
+        if count % groups != 0:
+            raise ShapeError(
+                f"{name}: groups={groups} does not divide the {count} channels of {owner}.{cure}"
+            )
+    if image.channels == taken:
+        return image, parts
+
+    if not cure and transposed and image.channels == per_group * groups:
+        cure = " Swap the kernel's two channel axes."
+    elif not cure and not transposed and per_group != 0 and image.channels % per_group == 0:
+        cure = f" For a grouped convolution, pass groups={image.channels // per_group}."
+    axis = f"axis {len(image.batch)}" if channels_first else "last axis"
+    within = f" with groups={groups}" if groups > 1 else ""
+    raise ShapeError(
+        f"{name}: x has {image.channels} channels ({axis} of {x}) but kernel {kernel} takes "
+        f"{taken}{within}.{cure}"
+    )
+
+
+def plan_conv(
+    x: Shape,
+    kernel: Shape,
+    *,
+    stride: PerAxis,
+    padding: ConvPadding,
+    dilation: PerAxis,
+    groups: int,
+    channels_first: bool,
+) -> Layer:
+    name, paddings = "conv", (*PADDINGS, "CAUSAL")
+    image, parts = _read_operands(
+        name, x, kernel, groups=groups, channels_first=channels_first, transposed=False
+    )
+    geometry = place_windows(
+        name, image.spatial, parts.window, stride, padding, dilation, paddings=paddings
+    )
+    return Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+
+
+def plan_conv_transpose(
+    x: Shape,
+    kernel: Shape,
+    *,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    output_padding: PerAxis,
+    output_size: PerAxis | None,
+    groups: int,
+    channels_first: bool,
+) -> Layer:
+    name = "conv_transpose"
+    image, parts = _read_operands(
+        name, x, kernel, groups=groups, channels_first=channels_first, transposed=True
+    )
+    geometry = place_transposed(
+        name, image.spatial, parts.window, stride, padding, dilation, output_padding, output_size
+    )
+    return Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+
+
+def conv_shape(
+    x: Sequence[Dim],
+    kernel: Sequence[Dim],
+    *,
+    stride: PerAxis = 1,
+    padding: ConvPadding = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: Layout = "channels_last",
+) -> Shape:
+    """The shape of `conv`'s result, from the shapes of its operands.
+
+    >>> jaxact.shapes.conv_shape((8, 224, 224, 3), (7, 7, 3, 64), stride=2, padding=3)
+    (8, 112, 112, 64)
+    """
+    x, channels_first = tuple(x), is_channels_first("conv", layout)
+    layer = plan_conv(
+        x,
+        tuple(kernel),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=integer("conv", "groups", groups),
+        channels_first=channels_first,
+    )
+    result = ImageShape(layer.geometry.batch(x), layer.geometry.outputs, layer.out_channels)
+    return checked_shape("conv", result.joined(channels_first))
+
+
+# The rules of the primitives, whose operands are channels-last.
+
+
+def _written_channels(written: Axis, read: Axis, groups: int, bias: Abstract | None) -> Axis:
+    """The result's channel axis. With groups it follows the data's: no group reads another."""
+    followed = [(read.resized(written.size),)] if groups > 1 else []
+    return shared_axes(*followed, (written,), () if bias is None else bias.axes)[0]
+
+
+def _expect_x(name: str, x: Abstract, layer: Layer) -> None:
+    geometry = layer.geometry
+    expect(name, "x", x, (*geometry.batch(x.shape), *geometry.inputs, layer.in_channels))
+
+
+def _expect_dy(name: str, dy: Abstract, batch: Shape, layer: Layer) -> None:
+    expect(name, "dy", dy, (*batch, *layer.geometry.outputs, layer.out_channels))
+
+
+def forward(
+    name: str,
+    x: Abstract,
+    kernel: Abstract,
+    bias: Abstract | None = None,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
+) -> Abstract:
+    _expect_x(name, x, layer)
+    expect(name, "kernel", kernel, layer.kernel_shape)
+    check_bias(name, None if bias is None else bias.shape, layer.out_channels)
+    *pixels, read = windowed_axes(x.axes, layer.geometry.outputs)
+    return Abstract((*pixels, _written_channels(kernel.axes[-1], read, layer.groups, bias)), dtype)
+
+
+def data_gradient(
+    name: str,
+    dy: Abstract,
+    kernel: Abstract,
+    bias: Abstract | None = None,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
+) -> Abstract:
+    expect_kind(name, np.number, dy=dy, kernel=kernel)  # conv_transpose may be of integers.
+    _expect_dy(name, dy, layer.geometry.batch(dy.shape), layer)
+    expect(name, "kernel", kernel, layer.kernel_shape)
+    check_bias(name, None if bias is None else bias.shape, layer.in_channels)
+    *pixels, read = windowed_axes(dy.axes, layer.geometry.inputs)
+    # With groups, the kernel's axis for the inputs spans only one of them.
+    written = kernel.axes[-2 if layer.groups == 1 else -1].resized(layer.in_channels)
+    return Abstract((*pixels, _written_channels(written, read, layer.groups, bias)), dtype)
+
+
+def kernel_gradient(
+    name: str, x: Abstract, dy: Abstract, *, layer: Layer, dtype: np.dtype
+) -> Abstract:
+    expect_kind(name, np.inexact, x=x, dy=dy)
+    _expect_x(name, x, layer)
+    _expect_dy(name, dy, layer.geometry.batch(x.shape), layer)
+    inputs = x.axes[-1].resized(layer.in_channels // layer.groups)
+    return Abstract((*map(Axis, layer.geometry.window), inputs, dy.axes[-1]), dtype)
+
+
+def bias_gradient(name: str, dy: Abstract, *, dtype: np.dtype) -> Abstract:
+    expect_kind(name, np.inexact, dy=dy)
+    return Abstract(dy.axes[-1:], dtype)

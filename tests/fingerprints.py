@@ -1,0 +1,71 @@
+"""Tells whether a saved sweep still describes an activation, on any version of JAX."""
+
+import hashlib
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxact import _compat
+from jaxact.lowering._core.setting import Setting, use_setting
+from jaxact.primitives._core.uses import lowerings_in
+
+_X = jax.ShapeDtypeStruct((8,), np.float32)
+# The parameters that bear on a result.
+_SETTINGS = ("y", "new_dtype", "rounding_method", "exponent_bits", "mantissa_bits", "accuracy")
+
+
+def _digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _outputs(jaxpr, inputs):
+    """Each output's expression, without calls, broadcasts and conversions that change nothing."""
+    known = dict(zip(jaxpr.jaxpr.invars, inputs, strict=True))
+
+    def read(atom):
+        return (
+            np.asarray(atom.val, atom.aval.dtype).item()
+            if isinstance(atom, Literal)
+            else known[atom]
+        )
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(read, equation.invars))
+        if (body := _compat.call_body(equation)) is not None:
+            results = _outputs(body, operands)
+        elif name == "broadcast_in_dim":
+            results = operands
+        elif name == "convert_element_type" and not isinstance(operands[0], str):
+            results = [np.asarray(operands[0], equation.params["new_dtype"]).item()]
+        elif (
+            name == "convert_element_type"
+            and equation.invars[0].aval.dtype == equation.params["new_dtype"]
+        ):
+            results = operands
+        else:
+            settings = [
+                repr(equation.params[key])
+                for key in _SETTINGS
+                if equation.params.get(key) is not None
+            ]
+            results = [_digest(name, settings, operands)]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _digest_of(jaxpr):
+    return _digest(_outputs(jaxpr, [f"operand {i}" for i in range(len(jaxpr.in_avals))]))
+
+
+def expression_digest(fn):
+    return _digest_of(jax.make_jaxpr(fn)(_X))
+
+
+def fingerprint(activation):
+    """A digest of the arithmetic that the CPU runs for the value and the first two derivatives."""
+    with use_setting(Setting()), jax.enable_x64(False):
+        jaxpr = jax.make_jaxpr(jax.vmap(jax.grad(jax.grad(activation))))(_X).jaxpr
+        return _digest(
+            sorted({_digest_of(lowered.trace()) for lowered in lowerings_in(jaxpr, "cpu")})
+        )

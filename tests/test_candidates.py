@@ -1,0 +1,200 @@
+"""Every candidate of every primitive under a transformation, across devices and through export."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import (
+    CPU_LOWERINGS,
+    LOWERINGS,
+    assert_close,
+    choices,
+    cotangents,
+    expected,
+    floats,
+    form_of,
+    lowered_as,
+    on_platform_of,
+    quick_jit,
+    reference_tangents,
+    run,
+    setting_and_platform,
+    uses_of,
+    with_gradients,
+)
+from jax.sharding import NamedSharding, PartitionSpec as P
+from operators import TYPICAL
+
+import jaxact
+from jaxact.lowering._core.dispatch import accepts_all
+from jaxact.lowering._core.setting import use_setting
+from jaxact.primitives._core.operator import OPERATORS
+
+every_typical = pytest.mark.parametrize("sample", TYPICAL, ids=repr)
+
+
+class Program(NamedTuple):
+    fn: Callable
+    args: tuple
+    # What it is traced with, if not the arguments.
+    types: Any = None
+    target: dict = {}
+
+
+def with_derivatives(fn):
+    """`(arrays, cotangents, directions) -> (results, (results, gradients), tangents)`."""
+
+    def program(arrays, cotangents, directions):
+        tangents = jax.jvp(lambda *a: floats(fn(*a)), arrays, directions)[1]
+        return fn(*arrays), with_gradients(fn)(arrays, cotangents), tangents
+
+    return program
+
+
+def arguments(sample):
+    return sample.arrays(np.float32), cotangents(sample), sample.arrays(np.float32, seed=1)
+
+
+def right_answer(sample):
+    tangents = reference_tangents(sample, sample.arrays(), sample.arrays(seed=1))
+    return expected(sample)[0], expected(sample), tangents
+
+
+def transformed(sample):
+    """Under `vmap` over x, with x second, in a `checkpoint` in a `scan`."""
+
+    def fn(x, *weights):
+        @jax.checkpoint
+        def step(_, xs):
+            return None, jax.vmap(lambda x: sample(x, *weights))(xs)
+
+        other = jax.lax.stop_gradient(x[::-1])
+        return [y[0, 1] for y in jax.lax.scan(step, None, jnp.stack([other, x])[None])[1]]
+
+    return Program(with_derivatives(fn), arguments(sample))
+
+
+def sharded(sample):
+    """Under `shard_map`, with its checks, and an example on each device."""
+    mesh = jax.make_mesh(
+        (4,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
+    specs = [P("batch") if i < sample.operator.batched else P() for i in range(len(sample.shapes))]
+    local, out_specs = sample, P("batch")
+    if sample.operator.name == "batch_norm":
+        out_specs = [P("batch"), P(), P(), P()]
+
+        def local(*arrays):
+            return jax.tree.leaves(jaxact.batch_norm(*arrays, axis_name="batch"))
+
+    fn = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
+    arrays, factors, directions = arguments(sample)
+    shardings = [NamedSharding(mesh, spec) for spec in specs]
+    args = jax.device_put(arrays, shardings), factors, jax.device_put(directions, shardings)
+    return Program(with_derivatives(fn), args, target={"partitioned": True})
+
+
+def exported(sample):
+    """With a symbolic batch."""
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = [
+        jax.ShapeDtypeStruct(
+            (batch, *shape[1:]) if i < sample.operator.batched else shape, np.float32
+        )
+        for i, shape in enumerate(sample.shapes)
+    ]
+    results = floats(jax.eval_shape(sample, *types))
+    types = types, [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in results], types
+    return Program(with_derivatives(sample), arguments(sample), types, {"exported": True})
+
+
+@functools.cache
+def plan(make, sample):
+    """The program, and the lowerings that each reach a further form in it, with those forms."""
+    program = make(sample)
+    uses, reached, lowerings = uses_of(program.fn, *(program.types or program.args)), set(), {}
+    for name in LOWERINGS:
+        forms = set(map(form_of, choices(uses, name, **program.target)))
+        if not lowerings or not forms <= reached:
+            lowerings[name] = forms
+            reached |= forms
+    return program, lowerings
+
+
+@every_typical
+def test_transformed(sample):
+    program, lowerings = plan(transformed, sample)
+    for lowering in lowerings:
+        assert_close(
+            run(lowering, program.fn, *program.args), right_answer(sample), context=lowering
+        )
+
+
+@every_typical
+def test_sharded(sample):
+    program, lowerings = plan(sharded, sample)
+    for lowering, forms in lowerings.items():
+        # The devices are CPUs, also where there is a GPU.
+        fn = (
+            lowered_as(lowering, program.fn)
+            if lowering in CPU_LOWERINGS
+            else export(lowering, program).call
+        )
+        compiled = quick_jit(fn).lower(*program.args).compile()
+        assert_close(compiled(*program.args), right_answer(sample), context=lowering)
+        text = compiled.as_text()
+        assert (
+            "all-gather" not in text
+            and "all-to-all" not in text
+            and "collective-permute" not in text
+        )
+        has_kernel = any(form.endswith("_kernel") for _, form in forms)
+        assert ('custom_call_target="jaxact' in text) == has_kernel
+
+
+def export(lowering, program):
+    setting, platform = setting_and_platform(lowering)
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    with use_setting(setting):
+        exporter = jax.export.export(
+            jax.jit(program.fn), platforms=[platform], disabled_checks=anywhere
+        )
+        return exporter(*(program.types or program.args))
+
+
+@every_typical
+def test_exported(sample):
+    program, lowerings = plan(exported, sample)
+    for lowering in lowerings:
+        loaded = jax.export.deserialize(export(lowering, program).serialize())
+        assert "custom_call @jaxact" not in loaded.mlir_module()
+        with on_platform_of(lowering):
+            assert_close(
+                quick_jit(loaded.call)(*program.args), right_answer(sample), context=lowering
+            )
+
+
+@pytest.mark.parametrize("make", [transformed, sharded, exported])
+def test_the_typical_samples_reach_every_candidate(make):
+    """An exported program calls no kernel. If this fails, add a typical sample to the table."""
+    reached = {form for s in TYPICAL for forms in plan(make, s)[1].values() for form in forms}
+    declared = {
+        (operator.name, candidate.name)
+        for operator in OPERATORS.values()
+        for candidate in operator.candidates
+        if not (candidate.native and make is exported)
+    }
+    assert declared - reached == set()
+
+
+@pytest.mark.parametrize("operator", OPERATORS.values(), ids=lambda operator: operator.name)
+def test_a_list_names_each_form_once_and_ends_in_one_that_takes_any_call(operator):
+    names = [candidate.name for candidate in operator.candidates]
+    assert len(set(names)) == len(names)
+    assert all(c.native == c.name.endswith("_kernel") for c in operator.candidates)
+    last = operator.candidates[-1]
+    assert (last.platforms, last.declines) == ((), accepts_all)

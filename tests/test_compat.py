@@ -1,0 +1,143 @@
+"""Each assumption that jaxact/_compat.py makes about JAX. Flax's are with its models' tests."""
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+import pytest
+from harness import CPU_LOWERINGS, lowered_as, on_cpu
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core.primitives import closed_call_p
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+import jaxact
+from jaxact import _compat
+
+X = np.ones((4, 6, 2), np.float32)
+
+
+def line_of_devices():
+    return jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
+
+
+def last_equation(fn, *args):
+    return jax.make_jaxpr(fn)(*args).eqns[-1]
+
+
+def test_what_a_lowering_rule_is_told():
+    seen = []
+
+    def lower(ctx, x):
+        seen.append((_compat.is_export(ctx), _compat.is_partitioned(ctx)))
+        return [x]
+
+    probe = Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(probe, lower)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    sharded = jax.device_put(X, NamedSharding(mesh, P("a")))
+
+    jax.jit(probe.bind).lower(X)
+    jax.export.export(jax.jit(probe.bind))(X)
+    jax.jit(probe.bind).lower(sharded)
+    for manual in {"a"}, {"a", "b"}:
+        options = {"in_specs": P("a"), "out_specs": P("a"), "axis_names": manual}
+        jax.jit(jax.shard_map(probe.bind, mesh=mesh, **options)).lower(sharded)
+    assert seen == [(False, False), (True, False), (False, True), (False, True), (False, False)]
+
+
+def test_the_product_fence_changes_no_value():
+    x = np.float32([np.nan, -np.inf, np.finfo("f").max, np.finfo("f").tiny, 1 / 3, -0.0])
+    assert jax.jit(_compat.fence_product)(x).tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("lowering", CPU_LOWERINGS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_product_before_a_sum_is_compiled_right(lowering, dtype):
+    """jaxlib 0.10.2 fuses the two, and on some CPUs then gets thousands of these rows wrong."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, shape).astype(dtype) for shape in ((40001, 3), (3, 3)))
+    forms = [
+        jax.vmap(lambda r, w: (jaxact.dense(r, w.T) ** 2).sum(), (0, None)),
+        jax.vmap(lambda r, w: (jaxact.dense(w, r[:, None]) ** 2).sum(), (0, None)),
+        lambda x, w: (jaxact.dense(w, x.T) ** 2).sum(0),
+        lambda x, w: (jaxact.conv(w, x.T[None]) ** 2).sum(0),
+        lambda x, w: (jaxact.conv_transpose(w, x[None]) ** 2).sum(0),
+    ]
+    with jax.enable_x64(dtype is np.float64), on_cpu():
+        for form in forms:
+            compiled = jax.jit(lowered_as(lowering, form)).lower(x, w).compile()
+            np.testing.assert_array_equal(compiled(x, w), ((x @ w.T) ** 2).sum(1))
+            fusions = [c for c in compiled.as_text().split("\n\n") if not c.startswith("ENTRY")]
+            is_fused = any(" dot(" in fusion and " reduce(" in fusion for fusion in fusions)
+            assert not (is_fused and jaxlib.__version__ == "0.10.2")
+
+
+def test_a_weak_type_can_be_set_and_cleared():
+    weak = _compat.with_weak_type(jnp.asarray(X), True)
+    assert jax.typeof(weak).weak_type
+    assert not jax.typeof(_compat.with_weak_type(weak, False)).weak_type
+
+
+def test_varying_axes():
+    def local(x, shared):
+        assert (_compat.varying_axes(x), _compat.varying_axes(shared)) == ({"a"}, set())
+        assert _compat.unvarying(jax.typeof(x)) == jax.typeof(shared)
+        return x
+
+    mapped = jax.shard_map(local, mesh=line_of_devices(), in_specs=(P("a"), P()), out_specs=P("a"))
+    assert jax.eval_shape(mapped, X, X[:1]).shape == X.shape
+
+
+def test_partition_count():
+    sharded = jax.device_put(X, NamedSharding(line_of_devices(), P("a")))
+    assert [_compat.partition_count(jax.jit(jnp.sin).lower(x)) for x in (X, sharded)] == [1, 4]
+
+
+HIGHER_ORDER = {
+    "jit": jax.jit(lax.sin),
+    "remat2": jax.checkpoint(lax.sin),
+    "scan": lambda x: lax.scan(lambda x, _: (lax.sin(x), None), x, length=2)[0],
+    "while": lambda x: lax.while_loop(lambda x: x.max() > 0.5, lax.sin, x),
+    "cond": lambda x: lax.cond(x.max() > 0, lax.sin, lax.cos, x),
+    "shard_map": lambda x: jax.shard_map(
+        lax.sin, mesh=line_of_devices(), in_specs=P("a"), out_specs=P("a")
+    )(x),
+    "closed_call": lambda x: closed_call(jax.make_jaxpr(lax.sin)(x), x),
+}
+
+
+def closed_call(jaxpr, x):
+    return closed_call_p.bind(x, **closed_call_p.get_bind_params({"call_jaxpr": jaxpr}))
+
+
+@pytest.mark.parametrize("name", _compat.BODY_PARAMETERS)
+def test_where_higher_order_primitives_keep_their_code(name):
+    equation = last_equation(HIGHER_ORDER[name], X)
+    assert equation.primitive.name == name
+    holds_code = {
+        key
+        for key, value in equation.params.items()
+        if isinstance(
+            value[0] if isinstance(value, tuple) and value else value, Jaxpr | ClosedJaxpr
+        )
+    }
+    assert holds_code == set(_compat.BODY_PARAMETERS[name])
+
+
+def test_calls_have_their_function_s_name_and_code_and_can_be_bound_again():
+    def double(x):
+        return x + x
+
+    with_rule = jax.custom_jvp(double)
+    with_rule.defjvps(lambda tangent, *_: 2 * tangent)
+    for call in jax.jit(double), with_rule:
+        equation = last_equation(call, X)
+        assert _compat.call_name(equation) == "double"
+        assert [inner.primitive.name for inner in _compat.call_body(equation).eqns] == ["add"]
+        assert _compat.bind_again(equation, [3 * X], equation.params)[0].max() == 6
+    placed = jax.jit(double, out_shardings=NamedSharding(line_of_devices(), P("a")))
+    assert _compat.call_body(last_equation(placed, X)) is None
+    assert _compat.call_name(last_equation(lax.sin, X)) is None
