@@ -183,6 +183,7 @@ def test_the_backward_pass_keeps_x_and_four_numbers_a_row():
 
 def test_per_example_gradients_do_not_call_the_kernel_once_for_each():
     x, scale = np.ones((64, 8), np.float32), np.ones(8, np.float32)
-    for argument, form in (0, "row_kernel"), (1, "closed_form"):
+    for argument, form in (0, "row_kernel"), (1, "decomposition"):
         fn = jax.vmap(jax.grad(summed(jaxact.rms_norm), argument), (0, None))
-        assert jaxact.explain(fn, x, scale, platform="cpu")[-1].form == form
+        forms = {r.operator: r.form for r in jaxact.explain(fn, x, scale, platform="cpu")}
+        assert forms["jaxact_rms_norm_grad"] == form

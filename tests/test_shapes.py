@@ -132,7 +132,9 @@ def test_a_gradient_checks_its_operands(name, derivative_uses):
         if name != "bias_grad":  # It takes any shape.
             with pytest.raises(ShapeError, match="must have shape|does not broadcast"):
                 evaluate(
-                    *avals[:i], aval.update(shape=[n + 5 for n in aval.shape]), *avals[i + 1 :]
+                    *avals[:i],
+                    aval.update(shape=[n + 5 for n in aval.shape or [0]]),
+                    *avals[i + 1 :],
                 )
 
 

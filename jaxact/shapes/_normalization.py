@@ -101,12 +101,18 @@ def affine_gradient(
     return [_statistic(data, axes)] * 2
 
 
+def _expect_parameter(name: str, argument: str, parameter: Abstract, x: Abstract) -> None:
+    check_broadcasts(name, argument, parameter.shape, x.shape)
+    expect(name, argument, parameter, parameter.shape, accumulator_type(x.dtype))
+
+
 def rms_norm(
     name: str, x: Abstract, eps: Abstract, scale: Abstract, *, axes: Sequence[int], **_: object
 ) -> list[Abstract]:
     """The result, and the four coefficients that standardise each row."""
-    expect(name, "eps", eps, ())
-    check_broadcasts(name, "scale", scale.shape, x.shape)
+    expect_kind(name, np.floating, x=x)
+    expect(name, "eps", eps, (), accumulator_type(x.dtype))
+    _expect_parameter(name, "scale", scale, x)
     return [Abstract(shared_axes(x.axes, scale.axes), x.dtype), *[_statistic(x, axes)] * 4]
 
 
@@ -121,5 +127,5 @@ def layer_norm(
     **_: object,
 ) -> list[Abstract]:
     y, *coefficients = rms_norm(name, x, eps, scale, axes=axes)
-    check_broadcasts(name, "bias", bias.shape, x.shape)
+    _expect_parameter(name, "bias", bias, x)
     return [Abstract(shared_axes(y.axes, bias.axes), y.dtype), *coefficients]

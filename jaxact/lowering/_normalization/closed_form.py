@@ -1,7 +1,8 @@
 """The gradients of layer and RMS normalisation from the saved coefficients.
 
 The derivative of the decomposition would measure x again wherever XLA cannot share that with the
-forward pass, as in a `scan`. src/row_norm_grad.cc has the formulas.
+forward pass, as in a `scan`. On CPU it is still the faster of the two, through the reduction
+kernels. src/row_norm_grad.cc has the formulas.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxact.lowering._core.arrays import sum_to_shape, to_rank, widen
-from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Target
+from jaxact.lowering._core.dispatch import GPU, Candidate, Target
 from jaxact.lowering._normalization import portable
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, X, split_saved
 from jaxact.shapes._core.operands import Shaped
@@ -32,4 +33,4 @@ def _declines(target: Target, *_: Shaped, wanted: Sequence[int], **__: object) -
     return "it gives no gradient by eps" if EPS in wanted else None
 
 
-GRADIENT = Candidate("closed_form", _gradient, CPU + GPU, _declines)
+GRADIENT = Candidate("closed_form", _gradient, GPU, _declines)

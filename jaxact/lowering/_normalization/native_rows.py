@@ -89,5 +89,13 @@ def _declines(
     return unsupported_rows(x.shape, axes) or unsupported_type(x.dtype)
 
 
-VALUE = native_candidate("row_kernel", _value, _declines)
+def _value_declines(
+    target: Target, x: Shaped, *rest: Shaped, axes: Sequence[int], **_: object
+) -> str | None:
+    if x.dtype == np.float16:
+        return "the kernel would need float32 copies of both x and y"
+    return _declines(target, x, *rest, axes=axes)
+
+
+VALUE = native_candidate("row_kernel", _value, _value_declines)
 GRADIENT = native_candidate("row_kernel", _gradient, _declines)

@@ -71,7 +71,8 @@ class Attributes {
     if (found == unread_.end()) refuse(name, "is missing");
     if (found->count != count) refuse(name, "has the wrong length");
     const Attribute attribute = *found;
-    unread_.erase(found);
+    *found = unread_.back();
+    unread_.pop_back();
     return attribute;
   }
 

@@ -76,9 +76,7 @@ void sum_across(const Op& op, const Reduction& r, Range outputs, Range rows, Tot
   }
   Sums<N> sums[kMostSummedColumns / N];
   std::fill_n(sums, ceil_div(columns, N), Sums<N>{});
-  // A burst of wide rows is shorter, so that the next one can be fetched without evicting it.
-  constexpr Index kShortestBurst = 4;
-  const Index burst = std::clamp(kMostSummedColumns / columns, kShortestBurst, kBurst);
+  const Index burst = rows_per_burst(columns);
   for (Index row = rows.start; row < rows.stop; row += burst) {
     Sums<N>* sum = sums;
     // The next burst of rows is fetched in order, while this one is read by columns.

@@ -49,10 +49,11 @@ std::string_view text_attribute(const ffi::Dictionary& dictionary, std::string_v
 Attributes kernel_attributes(const ffi::Dictionary& dictionary) {
   std::vector<Attribute> attributes;
   attributes.reserve(dictionary.size());
-  for (std::string_view name : dictionary) {
+  for (auto entry = dictionary.begin(); entry != dictionary.end(); ++entry) {
+    const std::string_view name = *entry;
     if (name == "kernel" || name == "digest") continue;
     Attribute attribute{.name = name.data(), .name_length = static_cast<Index>(name.size())};
-    if (dictionary.contains<double>(name)) {
+    if (dictionary.isa<double>(entry)) {
       attribute.real = *dictionary.get<double>(name);
       attribute.count = 1;
     } else if (const auto values = dictionary.get<ffi::Span<const int64_t>>(name)) {
@@ -94,6 +95,8 @@ Memory checked_memory(const Plan& plan, ffi::RemainingArgs args, ffi::RemainingR
           "wrong number of operands or results");
   auto result = [&](size_t i) { return **rets.get<ffi::AnyBuffer>(i); };
   Memory memory;
+  memory.operands.reserve(plan.operands.size());
+  memory.results.reserve(plan.results.size());
   for (size_t i = 0; i < plan.operands.size(); ++i) {
     memory.operands.push_back(checked(*args.get<ffi::AnyBuffer>(i), plan.operands[i]));
   }

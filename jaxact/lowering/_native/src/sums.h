@@ -9,6 +9,13 @@ namespace jaxact {
 // error whatever its length, and converts seldom.
 inline constexpr Index kBurst = 16;
 
+// Sums down many columns at once take shorter bursts of rows, so that the next burst can be fetched
+// without evicting this one.
+inline Index rows_per_burst(Index columns) {
+  constexpr Index kValuesPerBurst = 1024, kLeastRows = 4;
+  return std::clamp(kValuesPerBurst / columns, kLeastRows, kBurst);
+}
+
 // A vector of N floats widened to doubles, in halves that each fill one register.
 template <int N>
 struct Doubles {

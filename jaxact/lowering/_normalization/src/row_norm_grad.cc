@@ -92,18 +92,18 @@ void plan_rows(const RowShape& shape, Plan& plan) {
       Parameters == 0 ? shape.rows
                       : std::min(ceil_div(shape.rows, kLeastRowsPerTask), kMostSummingTasks);
   const Index tasks = task_count(most_tasks, 2 * shape.elements);
-  const Index sums = Parameters * length;
+  const Index sums = Parameters * length, burst_rows = rows_per_burst(length);
   const auto bursts = plan.worker_scratch<float>(sums);
   const auto partial = plan.shared_scratch<double>(product({tasks, sums}));
 
   plan.add_stage(tasks, [=](const Task& task) {
     float* burst = task[bursts];
     double* totals = task[partial] + task.index * sums;
+    std::fill_n(burst, sums, 0.f);
     std::fill_n(totals, sums, 0.0);
     const Range rows = task.share(shape.rows);
-    for (Index first = rows.start; first < rows.stop; first += kBurst) {
-      std::fill_n(burst, sums, 0.f);
-      for (Index i = first; i < std::min(first + kBurst, rows.stop); ++i) {
+    for (Index first = rows.start; first < rows.stop; first += burst_rows) {
+      for (Index i = first; i < std::min(first + burst_rows, rows.stop); ++i) {
         const Row<T> row{
             .dy = task[dy] + i * length,
             .x = task[x] + i * length,
@@ -115,7 +115,7 @@ void plan_rows(const RowShape& shape, Plan& plan) {
         differentiate<Parameters>(row, shape.centered, burst,
                                   Parameters == 2 ? burst + length : nullptr);
       }
-      for (Index i = 0; i < sums; ++i) totals[i] += burst[i];
+      for (Index i = 0; i < sums; ++i) totals[i] += std::exchange(burst[i], 0.f);
     }
   });
 
