@@ -187,3 +187,16 @@ def test_per_example_gradients_do_not_call_the_kernel_once_for_each():
         fn = jax.vmap(jax.grad(summed(jaxact.rms_norm), argument), (0, None))
         forms = {r.operator: r.form for r in jaxact.explain(fn, x, scale, platform="cpu")}
         assert forms["jaxact_rms_norm_grad"] == form
+
+
+@pytest.mark.parametrize("norm", [jaxact.layer_norm, jaxact.rms_norm])
+def test_a_norm_is_linear_in_its_scale_and_not_in_x(norm):
+    (got,) = jax.linear_transpose(lambda scale: norm(X, scale), WEIGHTS)(X)
+    assert_close(got, (norm(X) * X).sum(0))
+    with pytest.raises(NotImplementedError, match="not linear"):
+        jax.linear_transpose(norm, X)(X)
+
+
+@pytest.mark.parametrize("norm", [jaxact.layer_norm, jaxact.rms_norm])
+def test_the_gradient_of_a_weak_type_is_weak(norm):
+    assert jax.grad(lambda x: norm(x).sum())(jnp.full(8, 2.0)).weak_type

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -18,7 +19,7 @@ _LEAST_K, _LARGEST_K = 2**-20, 2**20
 
 
 def _run(
-    *operands: Array, size: int, alpha: float, beta: float, k: float, **_: object
+    *operands: Array, gradient: bool, size: int, alpha: float, beta: float, k: float, **_: object
 ) -> Sequence[Array]:
     """The value from `(x,)`, or the gradient from `(dy, x)`."""
     x = operands[-1]
@@ -27,7 +28,7 @@ def _run(
         "lrn",
         [operand.astype(np.float32) for operand in operands],
         [ShapeDtypeStruct(x.shape, np.float32)],
-        gradient=len(operands) == 2,
+        gradient=gradient,
         rows=math.prod(x.shape[:-1]),
         channels=x.shape[-1],
         before=window.low,
@@ -49,4 +50,5 @@ def _declines(
     return unsupported_type(x.dtype)
 
 
-VALUE = GRADIENT = native_candidate("row_kernel", _run, _declines)
+VALUE = native_candidate("row_kernel", partial(_run, gradient=False), _declines)
+GRADIENT = native_candidate("row_kernel", partial(_run, gradient=True), _declines)

@@ -17,14 +17,14 @@ from jaxact.shapes._core.operands import Shaped
 
 
 def _gradient(
-    dy: Array, *rest: Array, axes: Sequence[int], wanted: Sequence[int], **_: object
+    dy: Array, *rest: Array, axes: Sequence[int], centered: bool, wanted: Sequence[int], **_: object
 ) -> list[Array]:
-    (x, _eps, scale, *bias), coefficients = split_saved(rest)
+    (x, _eps, scale, *_bias), coefficients = split_saved(rest)
     dy, rows = widen(dy), portable.Sample(widen(x), None, axes)
     z = portable.affine(x, *coefficients, dtype=dy.dtype)
     g = dy * to_rank(scale, x.ndim)
-    centered = g - rows.mean(g) if bias else g
-    dx = (centered - z * rows.mean(g * z)) * (coefficients.prescale * coefficients.slope)
+    g_centered = g - rows.mean(g) if centered else g
+    dx = (g_centered - z * rows.mean(g * z)) * (coefficients.prescale * coefficients.slope)
     terms = {X: dx, SCALE: dy * z, BIAS: dy}
     return [sum_to_shape(terms[i], rest[i].shape).astype(rest[i].dtype) for i in wanted]
 

@@ -17,7 +17,7 @@ from jaxact.lowering._native.call import (
 )
 from jaxact.lowering._native.rows import row_attributes, row_length, unsupported_rows
 from jaxact.lowering._normalization.native import statistic_type
-from jaxact.lowering._normalization.operands import EPS, Coefficients, X, split_saved
+from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, Coefficients, X, split_saved
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, other_axes, reduced_shape
 
@@ -30,7 +30,13 @@ def _row_shape(x: Array, axes: Sequence[int]) -> Shape:
 
 
 def _value(
-    x: Array, eps: Array, *parameters: Array, axes: Sequence[int], save: bool, **_: object
+    x: Array,
+    eps: Array,
+    *parameters: Array,
+    axes: Sequence[int],
+    centered: bool,
+    save: bool,
+    **_: object,
 ) -> list[Array]:
     (data,) = in_kernel_type(x)
     saved = [statistic_type(x, axes)] * len(Coefficients._fields) if save else []
@@ -39,7 +45,7 @@ def _value(
         [data, eps, *(jnp.broadcast_to(p, _row_shape(x, axes)) for p in parameters)],
         [ShapeDtypeStruct(x.shape, data.dtype), *saved],
         **row_attributes(x.shape, axes),
-        centered=len(parameters) == 2,
+        centered=centered,
         save=save,
         bfloat16=is_bfloat16(data),
     )
@@ -47,27 +53,27 @@ def _value(
 
 
 def _gradient(
-    dy: Array, *rest: Array, axes: Sequence[int], wanted: Sequence[int], **_: object
+    dy: Array, *rest: Array, axes: Sequence[int], centered: bool, wanted: Sequence[int], **_: object
 ) -> list[Array]:
-    (x, _eps, *parameters), coefficients = split_saved(rest)
+    (x, _eps, scale, *_bias), coefficients = split_saved(rest)
     row_shape = _row_shape(x, axes)
-    # The kernel sums for the first so many parameters.
-    summed = max(max(wanted) - EPS, 0)
+    # The kernel gives the bias's gradient only together with the scale's.
+    summed = [SCALE, BIAS] if BIAS in wanted else [SCALE] if SCALE in wanted else []
     data = in_kernel_type(dy, x)
     dx, *sums = call_kernel(
         "row_norm_grad",
-        [*data, jnp.broadcast_to(parameters[0], row_shape), *coefficients],
+        [*data, jnp.broadcast_to(scale, row_shape), *coefficients],
         [
             ShapeDtypeStruct(x.shape, data[0].dtype),
-            *[ShapeDtypeStruct(row_shape, np.float32)] * summed,
+            *[ShapeDtypeStruct(row_shape, np.float32)] * len(summed),
         ],
         **row_attributes(x.shape, axes),
-        centered=len(parameters) == 2,
-        parameters=summed,
+        centered=centered,
+        parameters=len(summed),
         bfloat16=is_bfloat16(data[0]),
     )
     cotangents = {X: dx.astype(x.dtype)}
-    for index, total in enumerate(sums, start=EPS + 1):
+    for index, total in zip(summed, sums, strict=True):
         cotangents[index] = sum_to_shape(total, rest[index].shape)
     return [cotangents[index] for index in wanted]
 

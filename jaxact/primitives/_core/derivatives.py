@@ -59,7 +59,8 @@ def formula_tangents(
         return list(jax.jvp(fn, [point[i] for i in directions], list(steps))[1])
 
     arrays, types = [*primals, *directions.values()], list(map(jax.typeof, results))
-    # Under `vmap`, JAX cannot transpose the change of mesh for an operand that is on none.
+    # A formula may slice any axis, which explicit sharding forbids. Its mesh is only changed if an
+    # array is sharded, since under `vmap` JAX cannot transpose that change for one that is not.
     if any(any(jax.typeof(x).sharding.spec) for x in arrays):
         return avals.ignoring_explicit_axes(derivative, types)(*arrays)
     return derivative(*arrays)
@@ -80,34 +81,41 @@ def define_pair(first: LinearMap, second: LinearMap) -> tuple[Operator, Operator
     higher orders need, come from the last of their candidates.
     """
 
-    def build(own: LinearMap, other: Callable[[], Operator]) -> Operator:
+    def build(own: LinearMap, other: LinearMap) -> Operator:
+        def transpose(cotangent: Array, _: Linear, *rest: Array, **params: object) -> Tangents:
+            return [built[other.name].bind(cotangent, *rest, **params)]
+
         def jvp(
             primals: Sequence[Array], tangents: Tangents, **params: object
         ) -> tuple[Array, Array | None]:
-            def formula(*operands: Array) -> list[Array]:
-                return jax.tree.leaves(own.candidates[-1].run(*operands, **params))
+            return _linear_map_jvp(built[own.name], primals, tangents, params)
 
-            result, (linear, *others) = operator(*primals, **params), tangents
-            if linear is not None:
-                linear = operator.bind(linear, *primals[1:], **params)
-            return result, total(
-                linear, *formula_tangents(formula, [result], primals, [None, *others])
-            )
-
-        def transpose(cotangent: Array, _: Linear, *rest: Array, **params: object) -> Tangents:
-            return [other().bind(cotangent, *rest, **params)]
-
-        operator = define(
+        return define(
             own.name,
             shape_rule=own.shape_rule,
             candidates=own.candidates,
             jvp=jvp,
             transpose=transpose,
         )
-        return operator
 
-    pair: tuple[Operator, Operator] = build(first, lambda: pair[1]), build(second, lambda: pair[0])
-    return pair
+    built: dict[str, Operator] = {
+        first.name: build(first, second),
+        second.name: build(second, first),
+    }
+    return built[first.name], built[second.name]
+
+
+def _linear_map_jvp(
+    operator: Operator, primals: Sequence[Array], tangents: Tangents, params: dict[str, object]
+) -> tuple[Array, Array | None]:
+    def formula(*operands: Array) -> list[Array]:
+        return jax.tree.leaves(operator.candidates[-1].run(*operands, **params))
+
+    result, (linear, *others) = operator(*primals, **params), tangents
+    if linear is not None:
+        linear = operator.bind(linear, *primals[1:], **params)
+    (curved,) = formula_tangents(formula, [result], primals, [None, *others])
+    return result, total(linear, curved)
 
 
 def rounded_once(fn: Callable[..., _Results], x: Array, *rest: object) -> _Results:
@@ -122,9 +130,8 @@ def rounded_once(fn: Callable[..., _Results], x: Array, *rest: object) -> _Resul
 
     @partial(jax.checkpoint, prevent_cse=False)
     def widened(x: Array, *rest: object) -> _Results:
-        with use_setting(
-            setting
-        ):  # A rule is traced later, and maybe outside the caller's context.
+        # A rule is traced later, and maybe outside the caller's context.
+        with use_setting(setting):
             (y, *others), tree = jax.tree.flatten(fn(jnp.astype(x, wide), *rest))
         return jax.tree.unflatten(tree, [y.astype(x.dtype), *others])
 

@@ -21,6 +21,7 @@ import jax
 from jax import Array
 from jax.interpreters import ad
 
+from jaxact import _compat
 from jaxact.lowering._core.dispatch import Candidate, Formula
 from jaxact.primitives._core.derivatives import along, formula_tangents, moving, total
 from jaxact.primitives._core.operator import define
@@ -48,6 +49,7 @@ class FusedOperator:
       value: candidates `(*operands, save, **params) -> [y, *saved if save]`.
       gradient: candidates `(dy, *operands, *saved, wanted, **params) -> cotangents`.
       batched: the operands that may have any leading axes, which they share with the results.
+      linear: those in which y is linear, so that `jax.linear_transpose` takes it as it is.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class FusedOperator:
         value: Sequence[Candidate] = (),
         gradient: Sequence[Candidate] = (),
         batched: Collection[int] = (0,),
+        linear: Collection[int] = (),
     ) -> None:
         arity = arity_of(shape_rule)
         assert arity is not None, "The shape rule must name its operands."
@@ -68,11 +71,13 @@ class FusedOperator:
         self._shape_rule = shape_rule
         self._saved = tuple(saved)
         self._batched = batched
+        self._linear = linear
         self._value = define(
             name,
             shape_rule=self._value_shape,
             candidates=[*value, _decomposed(self._value_formula)],
             jvp=self._value_jvp,
+            transpose=self._value_transpose,
             batched=batched,
             multiple_results=True,
         )
@@ -125,6 +130,22 @@ class FusedOperator:
         )
         return ([y, *saved], [dy, *[None] * len(saved)]) if save else ([y], [dy])
 
+    def _value_transpose(
+        self, cotangents: Sequence[Array], *operands: Linear, save: bool, **params: object
+    ) -> Tangents:
+        """A linear function is its own tangent, at any point."""
+        unknown = {i: x for i, x in enumerate(operands) if isinstance(x, ad.UndefinedPrimal)}
+        if any(i not in self._linear for i in unknown):
+            raise NotImplementedError(f"{self._value.name} is not linear in these operands.")
+        point = [
+            ad.zeros_like_aval(x.aval) if isinstance(x, ad.UndefinedPrimal) else x for x in operands
+        ]
+        _, *saved = self._value.bind(*point, save=True, **params)
+        arrays: list[Linear] = [*unknown.values(), *point, *saved]
+        results = self._tangent_transpose(cotangents[:1], *arrays, wanted=tuple(unknown), **params)
+        by_operand = dict(zip(unknown, results, strict=True))
+        return [by_operand.get(i) for i in range(len(operands))]
+
     # The tangent.
 
     def _tangent_shape(
@@ -171,13 +192,16 @@ class FusedOperator:
         self, cotangents: Sequence[Array], *arrays: Linear, wanted: Sequence[int], **params: object
     ) -> Tangents:
         parts = self._split(arrays, len(wanted))
-        unknown = tuple(
-            i for i, t in zip(wanted, parts.linear, strict=True) if ad.is_undefined_primal(t)
-        )
+        unknown = {
+            i: t for i, t in zip(wanted, parts.linear, strict=True) if ad.is_undefined_primal(t)
+        }
         results = self._gradient.bind(
-            *cotangents, *parts.operands, *parts.saved, wanted=unknown, **params
+            *cotangents, *parts.operands, *parts.saved, wanted=tuple(unknown), **params
         )
-        by_operand = dict(zip(unknown, results, strict=True))
+        by_operand = {
+            i: _compat.with_weak_type(cotangent, tangent.aval.weak_type)
+            for (i, tangent), cotangent in zip(unknown.items(), results, strict=True)
+        }
         return [by_operand.get(i) for i in wanted]
 
     def _tangent_batched(self, count: int, *, wanted: Sequence[int], **_: object) -> list[int]:

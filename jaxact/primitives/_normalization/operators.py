@@ -10,7 +10,6 @@ the cotangent exactly, so that a kernel can read them in their narrow form.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from jax.interpreters import ad
 
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._normalization import candidates
-from jaxact.lowering._normalization.operands import Coefficients, Moments
+from jaxact.lowering._normalization.operands import BIAS, SCALE, Coefficients, Moments
 from jaxact.lowering._normalization.portable import count_entries
 from jaxact.primitives._core.derivatives import total
 from jaxact.primitives._core.fused import FusedOperator
@@ -190,16 +189,18 @@ def _normalize_rows(
 
 layer_norm = FusedOperator(
     "layer_norm",
-    decomposition=partial(_normalize_rows, centered=True),
+    decomposition=_normalize_rows,
     shape_rule=shapes.layer_norm,
+    linear=(SCALE, BIAS),
     saved=Coefficients._fields,
     value=candidates.ROW_NORM,
     gradient=candidates.ROW_NORM_GRADIENT,
 )
 rms_norm = FusedOperator(
     "rms_norm",
-    decomposition=partial(_normalize_rows, centered=False),
+    decomposition=_normalize_rows,
     shape_rule=shapes.rms_norm,
+    linear=(SCALE,),
     saved=Coefficients._fields,
     value=candidates.ROW_NORM,
     gradient=candidates.ROW_NORM_GRADIENT,

@@ -100,7 +100,8 @@ def batch_norm(
 ) -> tuple[Array, BatchStats]:
     name = "batch_norm"
     x, axes = as_float(name, x), other_axes(x.ndim, [axis])
-    mask, dtype = None if where is None else as_mask(name, where, x.shape), x.dtype
+    mask = None if where is None else as_mask(name, where, x.shape)
+    dtype = x.dtype
 
     def run(
         x: Array, mask: Array | None, eps: Array, scale: Array | None, bias: Array | None
@@ -201,7 +202,9 @@ def layer_norm(
     # Unlike 0, adding -0 changes no value.
     bias = jnp.full((), -0.0, scale.dtype) if bias is None else bias
     bias = _parameter("layer_norm", "bias", bias, x, axes)
-    y = operators.layer_norm(x, eps, scale, bias, axes=axes, least_spread=least_spread)
+    y = operators.layer_norm(
+        x, eps, scale, bias, axes=axes, centered=True, least_spread=least_spread
+    )
     return weak_like(y, x)
 
 
@@ -210,7 +213,8 @@ def rms_norm(
     x: Array, scale: Array | None, eps: Array, least_spread: float, axes: tuple[int, ...]
 ) -> Array:
     x, eps, scale = _row_operands("rms_norm", x, eps, scale, axes)
-    return weak_like(operators.rms_norm(x, eps, scale, axes=axes, least_spread=least_spread), x)
+    y = operators.rms_norm(x, eps, scale, axes=axes, centered=False, least_spread=least_spread)
+    return weak_like(y, x)
 
 
 @partial(jax.jit, static_argnames=("least_spread", "grouped_shape", "channels_first"))
@@ -225,7 +229,8 @@ def group_norm(
 ) -> Array:
     name = "group_norm"
     x = as_float(name, x)
-    dtype, rank, channel = x.dtype, x.ndim, 1 - x.ndim if channels_first else -1
+    dtype, rank = x.dtype, x.ndim
+    channel = 1 - rank if channels_first else -1
     # The axes of the grouped data that count the examples and the groups.
     example, group = -rank - 1, channel - 1
     per_channel = reduced_shape(grouped_shape, other_axes(rank + 1, [example, group, channel]))

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
     sources: tuple[Source, ...] = ()  # In order of preference.
 
     def resized(self, size: Dim) -> "Axis":
-        """What a window makes of this axis: a new one, unless it keeps every position."""
+        """This axis at another size, which makes it a new one: its shards may no longer divide."""
         return self if size == self.size else Axis(size)
 
 
