@@ -224,15 +224,16 @@ def test_a_misspelt_default_is_refused():
 
 
 class TestAssertImplementationsAgree:
-    def test_accepts_a_model_with_arguments_and_results_of_every_kind(self):
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_accepts_a_model_with_arguments_and_results_of_every_kind(self, dtype):
         """The bias before a batch norm has no gradient but rounding errors, which do not agree."""
 
         def model(parameters, x, window, name):
             y = jaxact.batch_norm(jaxact.conv(x, *parameters, groups=2))[0]
             return {"pooled": jaxact.max_pool_with_indices(y, window), "name": name}
 
-        parameters = np.float32(values((3, 1, 2))), np.float32(values(2))
-        assert_implementations_agree(model, parameters, X, (2,), "stem")
+        parameters = values((3, 1, 2)).astype(dtype), values(2).astype(dtype)
+        assert_implementations_agree(model, parameters, X.astype(dtype), (2,), "stem")
 
     def test_accepts_half_precision_nan_and_complex(self):
         x = np.where(X > 3, np.nan, X)
@@ -258,6 +259,17 @@ class TestAssertImplementationsAgree:
         x, kernel = np.float32(values((1, 3, 3, 19))), np.float32(values((2, 2, 1, 19)))
         with pytest.raises(AssertionError, match=r"gradient\[1\] differs between 'auto'"):
             assert_implementations_agree(lambda *a: jaxact.conv(*a, groups=19), x, kernel)
+
+    @pytest.mark.parametrize("dtype, weight", [("bfloat16", 2**-8), ("float32", 2**-20)])
+    def test_finds_a_wrong_gradient_that_is_small_beside_another(self, dtype, weight):
+        def model(x, kernel):
+            if current_setting().implementation == "auto":
+                x = jax.lax.stop_gradient(2 * x) - x
+            return jaxact.conv(x, kernel)
+
+        kernel = (values((3, 2, 2)) * weight).astype(dtype)
+        with pytest.raises(AssertionError, match=r"gradient\[0\] differs between 'auto'"):
+            assert_implementations_agree(model, X.astype(dtype), kernel)
 
     def test_tolerance(self):
         def model(x):
