@@ -302,3 +302,74 @@ deconvolution = partial(mx.Deconvolution, X, W, kernel=(3, 3), num_filter=2)
 def test_bad_calls(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "operator, shapes, attributes",
+    [
+        (
+            mx.FullyConnected,
+            [(2, 3, 2), (4, 2), (4,)],
+            {"num_hidden": 4, "no_bias": False, "flatten": False},
+        ),
+        (
+            mx.Convolution,
+            [(1, 2, 5, 5), (4, 1, 3, 3)],
+            {
+                "kernel": (3, 3),
+                "pad": (1, 0),
+                "num_filter": 4,
+                "num_group": 2,
+                "no_bias": True,
+                "layout": None,
+            },
+        ),
+        (
+            mx.Deconvolution,
+            [(1, 2, 5), (2, 3, 2), (3,)],
+            {"kernel": (2,), "stride": (2,), "target_shape": (), "num_filter": 3, "no_bias": False},
+        ),
+        (
+            mx.Pooling,
+            [(1, 2, 5)],
+            {
+                "kernel": (3,),
+                "pool_type": "avg",
+                "global_pool": False,
+                "pad": (1,),
+                "count_include_pad": False,
+                "layout": "NCW",
+            },
+        ),
+        (
+            mx.BatchNorm,
+            [(4, 2), *[(2,)] * 4],
+            {"eps": 1e-05, "fix_gamma": False, "axis": -1, "training": True},
+        ),
+        (mx.LRN, [(2, 5)], {"nsize": 3, "alpha": 0.5, "knorm": 1}),
+        (mx.LeakyReLU, [(2, 5)], {"act_type": "leaky", "slope": -0.5}),
+        (
+            mx.softmax,
+            [(2, 5)],
+            {"axis": 0, "temperature": None, "dtype": "float16", "use_length": False},
+        ),
+        (mx.log_softmax, [(2, 5)], {"temperature": 2.0, "dtype": None, "use_length": False}),
+        (mx.softmin, [(2, 5)], {"axis": -2, "use_length": False}),
+    ],
+)
+@pytest.mark.parametrize("spell", [str, lambda value: str(value).lower().replace(",)", "L,)")])
+def test_attributes_as_symbol_files_spell_them(operator, shapes, attributes, spell):
+    arrays = [np.linspace(0.5, 2, np.prod(s), dtype=np.float32).reshape(s) for s in shapes]
+    if operator is mx.LeakyReLU:
+        arrays[0] -= 1
+    spelled = {name: spell(value) for name, value in attributes.items()}
+    got, want = (jax.tree.leaves(operator(*arrays, **given)) for given in (spelled, attributes))
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_a_string_that_spells_no_value_is_refused():
+    with pytest.raises(TypeError, match="FullyConnected: no_bias must be True or False.*'no'"):
+        mx.FullyConnected([[1.0]], [[1.0]], None, "1", "no")
+    with pytest.raises(TypeError, match="Pooling: kernel must be an int.*'3x3'"):
+        mx.Pooling(np.ones((1, 1, 4, 4)), kernel="3x3")

@@ -2,7 +2,8 @@
 
 Data is channels-first unless `layout` says otherwise, and results are always dense. Arguments that
 only named or tuned an MXNet operator (`name`, `workspace`, `cudnn_tune`, `cudnn_off`) are accepted
-and ignored. Where MXNet had a bug, and for NaN and infinite input, the answer is jaxact's.
+and ignored. Attributes may be strings, as in MXNet's symbol files. Where MXNet had a bug, and for
+NaN and infinite input, the answer is jaxact's.
 """
 
 from jaxact import _public

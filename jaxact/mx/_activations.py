@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact.mx._arguments import required
+from jaxact.mx._symbols import takes_symbol_attributes
 from jaxact.primitives._activations.elu import elu, selu
 from jaxact.primitives._activations.gelu import gelu
 from jaxact.primitives._activations.registry import activation
@@ -53,6 +54,7 @@ def backward_Activation(*inputs: Operand, act_type: str) -> Array:
     return jax.vjp(lambda x: activation(x, act_type), point)[1](dy)[0]
 
 
+@takes_symbol_attributes
 def LeakyReLU(
     data: Operand,
     gamma: Operand | None = None,

@@ -7,6 +7,7 @@ from jax import Array
 from jaxact._sparse import is_sparse, transposed
 from jaxact.mx import _arguments
 from jaxact.mx._arguments import Sizes, per_axis, required
+from jaxact.mx._symbols import takes_symbol_attributes
 from jaxact.primitives._core.arguments import Operand, as_array
 from jaxact.primitives._linear.functions import conv, conv_transpose, dense
 from jaxact.shapes._core.arguments import integer
@@ -15,6 +16,7 @@ from jaxact.shapes._core.operands import expect
 from jaxact.shapes._core.sizes import Shape
 
 
+@takes_symbol_attributes
 def FullyConnected(
     data: Operand,
     weight: Operand,
@@ -46,6 +48,7 @@ def FullyConnected(
     return dense(x, matrix.T if isinstance(matrix, Array) else transposed(name, matrix), bias)
 
 
+@takes_symbol_attributes
 def Convolution(
     data: Operand,
     weight: Operand,
@@ -89,6 +92,7 @@ def Convolution(
     )
 
 
+@takes_symbol_attributes
 def Deconvolution(
     data: Operand,
     weight: Operand,

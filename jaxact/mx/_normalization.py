@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from jaxact.lowering._core.arrays import widen
 from jaxact.mx._arguments import required
+from jaxact.mx._symbols import takes_symbol_attributes
 from jaxact.primitives._core.arguments import Operand, as_array, as_float
 from jaxact.primitives._lrn.functions import lrn
 from jaxact.primitives._normalization.functions import (
@@ -19,6 +20,7 @@ from jaxact.shapes._core.operands import expect
 _Outputs: TypeAlias = Array | tuple[Array, Array, Array]
 
 
+@takes_symbol_attributes
 def BatchNorm(
     data: Operand,
     gamma: Operand,
@@ -71,6 +73,7 @@ def BatchNorm(
     return (result, moving) if training else result
 
 
+@takes_symbol_attributes
 def LRN(
     data: Operand,
     alpha: float = 1e-4,

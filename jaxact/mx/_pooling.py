@@ -12,12 +12,14 @@ from jax import Array
 from jaxact.lowering._core.arrays import widen
 from jaxact.mx import _arguments
 from jaxact.mx._arguments import Sizes, per_axis
+from jaxact.mx._symbols import takes_symbol_attributes
 from jaxact.primitives._core.arguments import Operand, as_array, as_float
 from jaxact.primitives._pooling.functions import lp_pool, max_pool, sum_pool
 from jaxact.shapes._core.arguments import one_of
 from jaxact.shapes._core.errors import ShapeError
 
 
+@takes_symbol_attributes
 def Pooling(
     data: Operand,
     kernel: Sizes = (),

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxact.mx._symbols import takes_symbol_attributes
 from jaxact.primitives._core.arguments import Operand, as_array, as_float
 from jaxact.primitives._softmax import functions as operators
 from jaxact.shapes._core.arguments import axis_from_end, real
@@ -14,6 +15,7 @@ from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.operands import expect
 
 
+@takes_symbol_attributes
 def softmax(
     data: Operand,
     length: Operand | None = None,
@@ -42,6 +44,7 @@ def softmax(
     return _apply("softmax", operators.softmax, x, axis, temperature, dtype, where)
 
 
+@takes_symbol_attributes
 def log_softmax(
     data: Operand,
     axis: int = -1,
@@ -60,6 +63,7 @@ def log_softmax(
     return _apply("log_softmax", operators.log_softmax, x, axis, temperature, dtype)
 
 
+@takes_symbol_attributes
 def softmin(
     data: Operand,
     axis: int = -1,
@@ -107,6 +111,10 @@ def _apply(
 ) -> Array:
     x, axis = as_float(name, x), axis_from_end(name, axis, x.shape)
     temperature = 1.0 if temperature is None else real(name, "temperature", temperature)
+    if temperature == 0:
+        raise ValueError(
+            f"{name}: temperature must not be 0. jaxact.softmax takes it as the limit."
+        )
     if temperature < 0:
         x, temperature = -x, -temperature
     if dtype is None:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 from jax import dtypes
+from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from jaxact.shapes._core.errors import ShapeError
@@ -52,6 +53,15 @@ def real(name: str, argument: str, value: Any) -> float:
     if math.isnan(number):
         raise ValueError(f"{name}: {argument} must be a number, got {value!r}.")
     return number
+
+
+def flag(name: str, argument: str, value: object) -> bool:
+    """`value` as a Python bool. A string is refused, since even "False" would be true."""
+    if isinstance(value, str | Tracer):
+        raise TypeError(
+            f"{name}: {argument} must be True or False, known while tracing, got {value!r}."
+        )
+    return bool(value)
 
 
 def read_type(name: str, argument: str, value: DTypeLike) -> np.dtype:
