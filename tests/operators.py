@@ -196,7 +196,7 @@ _SOFTMAXES = [
             *_BAD_AXES,
             *_BAD_MASKS,
             _REPEATED_AXIS,
-            (ValueError, "temperature must be positive", call((4, 3), temperature=0)),
+            (ValueError, "temperature must be finite and not", call((4, 3), temperature=-1)),
             (ShapeError, r"temperature must be constant along.*\(3,\)", call((4, 3), (3,))),
         ],
         operands=("x", "temperature"),
@@ -315,12 +315,15 @@ _LINEAR = [
 _POOL = call((4, 5, 4, 2), window=(3, 2), stride=(2, 1), padding=(1, 0))
 _TILED = call((2, 4, 6), window=(2, 3), **FIRST)
 _CEIL = call((2, 10, 3), window=(3,), stride=3, dilation=2, padding=1, ceil_mode=True)
+_OVER = call((2, 3, 5, 2), window=(4, 2), stride=(4, 2), dilation=(2, 1), padding=1, ceil_mode=True)
 _GLOBAL = call((2, 3, 2, 5), window=(3, 2))
 _VOLUME = call((1, 3, 4, 3, 2), window=(2, 2, 2), stride=(1, 3, 1), padding="SAME")
 _BAD_POOLS = [
     *_with([*_BAD_PLACEMENTS, _OVERSIZED, _CAUSAL], window=(3, 3)),
     (TypeError, r"window must have one entry per spatial axis.*\(2, 2\)", call((6, 4), window=2)),
     (ShapeError, "window must have 1, 2 or 3 entries", call((2, 6, 6, 4), window=(1, 2, 2, 1))),
+    (TypeError, "ceil_mode must be True or False", call((6, 4), window=(2,), ceil_mode="False")),
+    (ShapeError, "larger than", call((6, 4), window=(8,), stride=2, ceil_mode=True)),
     (ShapeError, "window must be at least 1", call((6, 4), window=(0,))),
     (ShapeError, "x must have rank 3 or more", call((6, 6), window=(2, 2))),
 ]
@@ -352,25 +355,25 @@ _POOLS = [
     Operator(
         "max_pool",
         windows.max_pool,
-        [_POOL, _TILED, _CEIL, _GLOBAL, _VOLUME],
+        [_POOL, _TILED, _CEIL, _GLOBAL, _VOLUME, _OVER],
         _BAD_POOLS,
         keeps_integers=True,
     ),
     Operator(
         "max_pool_with_indices",
         windows.max_pool_with_indices,
-        [_POOL, _TILED, _CEIL],
+        [_POOL, _TILED, _CEIL, _OVER],
         _BAD_POOLS,
         keeps_integers=True,
     ),
     Operator(
         "avg_pool",
         windows.avg_pool,
-        [_exclusive(_POOL), _TILED, _CEIL, _exclusive(_CEIL), _exclusive(_VOLUME)],
+        [_exclusive(_POOL), _TILED, _CEIL, _exclusive(_CEIL), _exclusive(_VOLUME), _OVER],
         _BAD_POOLS,
         linear=True,
     ),
-    Operator("sum_pool", windows.sum_pool, [_POOL, _GLOBAL], _BAD_POOLS, linear=True),
+    Operator("sum_pool", windows.sum_pool, [_POOL, _GLOBAL, _OVER], _BAD_POOLS, linear=True),
     Operator(
         "lp_pool",
         windows.lp_pool,
@@ -460,6 +463,7 @@ _NORMALIZATIONS = [
             call((3, 2, 4), (3, 4), axis=(0, 2)),
             call((2, 3, 7), (), (3, 7), axis=(1, 2), eps=0.5),
             call((3, 37)),
+            call((2, 3, 4), (3, 4), (2, 1, 4)),
         ],
         [*_BAD_AXES, *_BAD_EPS, _BAD_SCALE, _REPEATED_AXIS],
         # More rows than one burst of the parameters' sums.
@@ -469,7 +473,12 @@ _NORMALIZATIONS = [
     Operator(
         "rms_norm",
         normalization.rms_norm,
-        [call((4, 5), (5,)), call((17, 2), axis=0, eps=0.5)],
+        [
+            call((4, 5), (5,)),
+            call((17, 2), axis=0, eps=0.5),
+            call((2, 3, 4), (3, 4)),
+            call((2, 3, 4), (1, 1, 4)),
+        ],
         [*_BAD_AXES, *_BAD_EPS, _BAD_SCALE, _REPEATED_AXIS],
         **_NORM,
     ),

@@ -390,3 +390,8 @@ def test_export_with_a_symbolic_batch():
     assert swapped(accelerate(block), spec, kernel) == ["conv", "relu", "sum_pool"]
     exported = jax.export.export(jax.jit(accelerate(block)))(spec, kernel)
     np.testing.assert_array_equal(exported.call(x, kernel), jax.jit(block)(x, kernel))
+
+
+def test_a_value_that_jaxact_refuses_is_left_to_jax():
+    fn, x = partial(jax.nn.celu, alpha=np.float32(0)), np.float32([-1, 2])
+    np.testing.assert_array_equal(accelerate(fn)(x), fn(x))

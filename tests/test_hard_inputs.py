@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import CPU_LOWERINGS, LOWERINGS, assert_close, distinct_lowerings, run
+from harness import CPU_LOWERINGS, LOWERINGS, assert_close, distinct_lowerings, lowered_as, run
 from operators import values
 from references import normalization, windows
 
@@ -177,6 +177,48 @@ def test_padding_never_wins_among_integers():
 
 def test_ceil_mode_divides_by_what_is_there():
     assert_gives(lambda x: jaxact.avg_pool(x, (3,), ceil_mode=True), column(2, 4, 6, 8, 10), [4, 9])
+
+
+def test_ceil_mode_takes_a_window_that_is_larger_than_the_input():
+    assert_gives(lambda x: jaxact.max_pool(x, (3,), stride=2, ceil_mode=True), column(4, 9), 9)
+    image = np.arange(49, dtype=np.float32).reshape(7, 7, 1)
+    pool = jax.value_and_grad(lambda x: jaxact.avg_pool(x, (1280, 1280), ceil_mode=True).sum())
+    assert_gives(pool, image, 24, [1 / 49] * 49)
+
+
+@pytest.mark.parametrize("pool, fill", [(jaxact.sum_pool, 0), (jaxact.max_pool, -INF)])
+def test_a_dilated_window_may_miss_a_single_padded_entry(pool, fill):
+    def program(x):
+        padded = jnp.pad(x, [(1, 1), (0, 0)], constant_values=fill)
+        return pool(padded, (2,), dilation=2, stride=1), pool(x, (2,), dilation=2, padding=1)
+
+    assert_gives(program, column(5), fill, fill)
+
+
+def test_a_norm_over_one_entry_is_its_bias_and_has_gradient_0():
+    def program(x):
+        scale, bias, options = jnp.full(1, 1.7), jnp.full(1, 0.25), {"eps": 1e-12}
+        first = np.arange(len(x))[:, None] == 0
+        norms = [
+            lambda x: jaxact.layer_norm(x, scale, bias, **options),
+            lambda x: jaxact.group_norm(x, 1, scale, bias, **options),
+            lambda x: jaxact.batch_norm(x.T, 1.7, 0.25, **options)[0].T,
+            lambda x: jaxact.batch_norm(x, scale, bias, where=first, **options)[0][:1],
+        ]
+        pairs = [jax.vjp(norm, x) for norm in norms]
+        return [y for y, _ in pairs], [back(x[: len(y)] / 3) for y, back in pairs]
+
+    assert_gives(program, column(0.3, -1.1, 2.9), *[0.25] * 4, *[0] * 4, rtol=0)
+    assert np.isnan(jaxact.layer_norm(column(NAN, INF))).all()
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_lrn_s_gradient_keeps_no_copy_for_each_tap(lowering):
+    x = jax.ShapeDtypeStruct((1000, 1000), np.float32)
+    gradient = lowered_as(lowering, jax.grad(lambda x: jaxact.lrn(x, 500).sum()))
+    assert (
+        jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes < 12 * 4 * x.size
+    )
 
 
 @pytest.mark.parametrize(

@@ -256,9 +256,9 @@ def test_the_backward_pass_keeps_one_array(fn, dtype):
         ({"axis": (1, -1)}, jaxact.ShapeError, "repeats"),
         ({"where": np.ones(2, bool)}, jaxact.ShapeError, "does not broadcast"),
         ({"where": np.ones(3)}, TypeError, "must be boolean"),
-        ({"temperature": 0}, ValueError, "must be positive"),
+        ({"temperature": -1}, ValueError, "not negative"),
         ({"temperature": NAN}, ValueError, "must be a number"),
-        ({"temperature": [[1.0], [-1.0]]}, ValueError, "must be positive"),
+        ({"temperature": [[1.0], [-1.0]]}, ValueError, "must not be negative"),
         ({"temperature": np.ones(3)}, jaxact.ShapeError, "constant along axis"),
     ],
 )

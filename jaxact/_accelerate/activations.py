@@ -65,7 +65,12 @@ def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
         if not axes:
             return None
         theirs, ours = partial(_along, theirs, axes[0]), partial(_along, ours, axes[0])
-    return ours(*operands) if _is_call_of(theirs, equation) else None
+    if not _is_call_of(theirs, equation):
+        return None
+    try:
+        return ours(*operands)
+    except ValueError:  # jax.nn takes some values that jaxact refuses, such as celu's alpha of 0.
+        return None
 
 
 def _along(fn: Callable[..., Array], axis: int | Sequence[int], x: Array, *rest: Array) -> Array:

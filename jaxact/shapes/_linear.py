@@ -29,6 +29,11 @@ Precision: TypeAlias = (
 )
 
 
+def is_float64(precision: Precision) -> bool:
+    """Whether it names an algorithm that accumulates in float64."""
+    return getattr(precision, "accumulation_type", None) == np.float64
+
+
 class Layer(NamedTuple):
     """What a product and its two gradients have in common. In and out are the product's."""
 

@@ -24,6 +24,16 @@ def parameter_shape(name: str, argument: str, given: Shape, x: Shape, axes: Sequ
     return tuple(x[axis] if given and axis in axes else 1 for axis in range(-len(x), 0))
 
 
+def row_parameter_shape(
+    name: str, argument: str, given: Shape, x: Shape, axes: Sequence[int]
+) -> Shape:
+    """The same for layer and RMS norm, where one with more axes than `axes` broadcasts."""
+    if len(given) <= len(axes):
+        return parameter_shape(name, argument, given, x, axes)
+    check_broadcasts(name, argument, given, x)
+    return (1,) * (len(x) - len(given)) + given
+
+
 def grouped_shape(x: Shape, groups: int, channels_first: bool) -> Shape:
     """x's shape with the channel axis split into (groups, channels per group)."""
     groups = integer("group_norm", "groups", groups, least=1)
@@ -55,9 +65,16 @@ def _expect_statistics(name: str, x: Abstract, axes: Sequence[int], **operands: 
 
 
 def moments(
-    name: str, x: Abstract, mask: Abstract | None = None, *, axes: Sequence[int], **_: object
+    name: str,
+    x: Abstract,
+    least_spread: Abstract,
+    mask: Abstract | None = None,
+    *,
+    axes: Sequence[int],
+    **_: object,
 ) -> list[Abstract]:
     """`prescale`, `center`, `mean` and `var`."""
+    expect(name, "least_spread", least_spread, (), accumulator_type(x.dtype))
     if mask is not None:
         expect(name, "where", mask, x.shape, np.bool_)
         x = Abstract(shared_axes(x.axes, mask.axes), x.dtype)

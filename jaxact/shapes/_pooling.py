@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxact.shapes._core.arguments import checked_shape
+from jaxact.shapes._core.arguments import checked_shape, flag
 from jaxact.shapes._core.axes import Abstract, alike, shared_axes, windowed_axes
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
@@ -30,6 +30,7 @@ def plan_pool(
     """The geometry of a call to one of the pools."""
     sizes = per_axis(name, "window", window, spatial_rank(name, "window", window))
     spatial = split_layout(name, checked_shape(name, x), len(sizes), channels_first).spatial
+    ceil_mode = flag(name, "ceil_mode", ceil_mode)
     stride = sizes if stride is None else stride
     return place_windows(name, spatial, sizes, stride, padding, dilation, ceil_mode=ceil_mode)
 

@@ -7,6 +7,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 def _along(parameter, x, axis):
     """A parameter that varies along `axis`, made to broadcast against x."""
     axes = normalize_axis_tuple(axis, x.ndim)
+    if np.ndim(parameter) > len(axes):
+        return parameter
     shape = [n if a in axes else 1 for a, n in enumerate(x.shape)]
     return np.reshape(parameter, shape) if np.ndim(parameter) else parameter
 

@@ -31,7 +31,9 @@ def _place(sizes, window, stride, padding, dilation, ceil_mode=False):
     positions = []
     for n, span, s, d, (low, high) in zip(sizes, spans, strides, dilations, pairs, strict=True):
         starts = list(range(-low, n + high - span + 1, s))
-        if ceil_mode and starts[-1] + span < n + high and starts[-1] + s < n:
+        if ceil_mode and not starts:
+            starts = [-low]
+        elif ceil_mode and starts[-1] + span < n + high and starts[-1] + s < n:
             starts.append(starts[-1] + s)
         positions.append(np.add.outer(np.array(starts, int), np.arange(0, span, d)))
     return positions, pairs

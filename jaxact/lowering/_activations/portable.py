@@ -31,8 +31,11 @@ def gradient(
     **options: object,
 ) -> Array:
     slope = activation.derivative(order, *_arguments(activation, x, parameter), **options)
-    product = dy.astype(slope.dtype) * slope
-    if activation.is_piecewise_linear:
-        # A flat piece stops even an infinite or NaN cotangent, as in jax.nn.
-        product = jnp.where(slope == 0, 0, product)
-    return product.astype(dy.dtype)
+    wide = dy.astype(slope.dtype)
+    if not activation.is_piecewise_linear:
+        return (wide * slope).astype(dy.dtype)
+    # A flat piece stops even an infinite or NaN cotangent, as in jax.nn.
+    if parameter is None:
+        return jnp.where(slope == 0, 0, wide * slope).astype(dy.dtype)
+    # A finite one is still multiplied, since the slope may move with the parameter.
+    return (jnp.where((slope == 0) & ~jnp.isfinite(wide), 0, wide) * slope).astype(dy.dtype)

@@ -25,6 +25,15 @@ def to_rank(x: ArrayLike, rank: int) -> Array:
     return lax.broadcast_to_rank(jnp.asarray(x), rank)
 
 
+def divide_by_parameter(x: Array, divisor: Array | float) -> Array:
+    """`x / divisor`, whose slope by a tiny divisor does not overflow by squaring it."""
+    if not isinstance(divisor, Array):
+        return x / divisor
+    fixed, finite = lax.stop_gradient(divisor), jnp.where(jnp.isfinite(divisor), divisor, 0)
+    # A factor of 1 that moves with the divisor.
+    return x / fixed / (1 + (finite - lax.stop_gradient(finite)) / fixed)
+
+
 def sum_to_shape(x: Array, shape: Shape) -> Array:
     """The transpose of broadcasting from `shape` to x's shape."""
     full = (1,) * (x.ndim - len(shape)) + shape

@@ -6,8 +6,10 @@ but compile slowly and let XLA recompute the operand's producer for every tap; a
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -69,6 +71,8 @@ def _loop(
             carry = step(carry, [*outer, *inner])
         return carry
 
+    # Otherwise JAX's derivative of the loop would keep a copy of the data for each tap.
+    @partial(jax.checkpoint, prevent_cse=False)
     def body(index: Array, carry: Carry) -> Carry:
         outer: list[Index] = []
         for count in reversed(counts[:looped]):

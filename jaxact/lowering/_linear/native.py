@@ -5,7 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._native.call import (
@@ -24,6 +24,8 @@ from jaxact.shapes._linear import Layer
 # transpose an operand first, and so win only on a single row.
 _LEAST_FORWARD_ROWS = 24
 _LEAST_GRADIENT_ROWS = 2
+
+_FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 
 
 def float32_bias(bias: Array | None, channels: int) -> Array:
@@ -85,6 +87,11 @@ def _declines(
 ) -> str | None:
     if layer.geometry.rank == 0 and math.prod(operands[0].shape[:-1]) < least_rows:
         return "so few rows do not repay packing the operands"
+    if (
+        isinstance(layer.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        and layer.precision not in _FLOAT32_ALGORITHMS
+    ):
+        return "the precision names another algorithm than float32's"
     dtypes = (x.dtype for x in operands)
     return unsupported_type(*dtypes, dtype) or unsupported_window(layer.geometry)
 

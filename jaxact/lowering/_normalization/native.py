@@ -28,16 +28,15 @@ def _narrowed(dtype: np.dtype, *data: Array) -> list[Array]:
 
 
 def _moments(
-    x: Array, *, axes: Sequence[int], narrow_dtype: np.dtype, centered: bool, least_spread: float
+    x: Array, least_spread: Array, *, axes: Sequence[int], narrow_dtype: np.dtype, centered: bool
 ) -> list[Array]:
     (x,) = _narrowed(narrow_dtype, x)
     return call_kernel(
         "moments",
-        [x],
+        [x, least_spread],
         [statistic_type(x, axes)] * 4,
         **reduction_attributes(x.shape, axes),
         centered=centered,
-        least_spread=least_spread,
         bfloat16=is_bfloat16(x),
     )
 

@@ -81,13 +81,16 @@ def _gradient(
 def _declines(
     target: Target,
     x: Shaped,
-    *_: Shaped,
+    eps: Shaped,
+    *parameters: Shaped,
     axes: Sequence[int],
     wanted: Sequence[int] = (),
     **__: object,
 ) -> str | None:
     if target.mapped:
         return "under this vmap the kernel would run once for each example"
+    if any(p.shape[axis] > 1 for p in parameters for axis in other_axes(len(p.shape), axes)):
+        return "the scale or the bias differs between rows"
     if EPS in wanted:
         return "the kernel gives no gradient by eps"
     if row_length(x.shape, axes) > _LONGEST_ROW:
@@ -103,5 +106,16 @@ def _value_declines(
     return _declines(target, x, *rest, axes=axes)
 
 
+def _gradient_declines(
+    target: Target,
+    dy: Shaped,
+    *rest: Shaped,
+    axes: Sequence[int],
+    wanted: Sequence[int],
+    **_: object,
+) -> str | None:
+    return _declines(target, *rest[: -len(Coefficients._fields)], axes=axes, wanted=wanted)
+
+
 VALUE = native_candidate("row_kernel", _value, _value_declines)
-GRADIENT = native_candidate("row_kernel", _gradient, _declines)
+GRADIENT = native_candidate("row_kernel", _gradient, _gradient_declines)

@@ -21,7 +21,7 @@ def deviation(x: Array, prescale: Array, center: Array) -> Array:
     return widen(x) * prescale - center * prescale
 
 
-def prescale_for(spread: Array, center: Array, least_spread: float) -> Array:
+def prescale_for(spread: Array, center: Array, least_spread: Array | float) -> Array:
     """The prescale for deviations up to `spread` or `least_spread`."""
     headroom = jnp.abs(center) * 2.0 ** (_HEADROOM_BITS - jnp.finfo(center.dtype).maxexp)
     return 1 / power_of_two_above(jnp.maximum(jnp.maximum(spread, headroom), least_spread))
@@ -59,11 +59,11 @@ def _refined_mean(sample: Sample, prescale: Array, middle: Array) -> Array:
 
 def moments(
     x: Array,
+    least_spread: Array,
     mask: Array | None = None,
     *,
     axes: Sequence[int],
     centered: bool,
-    least_spread: float,
     find_center: Callable[[Sample, Array, Array], Array] = _refined_mean,
     **_: object,
 ) -> Moments:

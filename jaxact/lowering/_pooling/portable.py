@@ -19,7 +19,7 @@ from jaxact.lowering._core.taps import (
     rolled,
 )
 from jaxact.lowering._pooling.divisors import Count, divide
-from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.dtypes import accumulator_type, is_float8
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, is_empty, is_static
@@ -40,6 +40,13 @@ def _reduce_windows(
     def full(values: tuple[_Entry, ...], neutral: _Entry) -> tuple[_Entry, ...]:
         return (*[neutral] * len(geometry.batch(x.shape)), *values, neutral)
 
+    if all(size == 1 for size in geometry.outputs) and max(geometry.dilation) > 1:
+        # If x is one entry with padding, XLA takes it for the result even where the taps miss it.
+        padded = pad_spatial(x, geometry.exact_padding, identity)
+        taps = lax.slice(padded, (0,) * x.ndim, padded.shape, full(geometry.dilation, 1))
+        spatial = [x.ndim + axis.dimension for axis in geometry.axes]
+        y = lax.reduce(taps, np.array(identity, x.dtype), combine, spatial)
+        return y.reshape(geometry.output_shape(x.shape))
     return lax.reduce_window(
         x,
         np.array(identity, x.dtype),
@@ -103,6 +110,8 @@ def sum_pool_gradient(
 def max_pool(x: Array, *, geometry: Geometry) -> Array:
     if geometry.is_global and not is_static(*geometry.window):
         return argmax(x, geometry=geometry)[0]
+    if is_float8(x.dtype):  # It may have no -inf to start from.
+        return max_pool(widen(x), geometry=geometry).astype(x.dtype)
     return _reduce_windows(x, _lowest(x.dtype), lax.max, geometry)
 
 
@@ -113,6 +122,9 @@ def flatten_space(x: Array, rank: int) -> Array:
 
 def argmax(x: Array, *, geometry: Geometry, unroll: Unroll = rolled) -> tuple[Array, Array]:
     """Each window's maximum and its tap: the first NaN, else the first largest, or -1 if empty."""
+    if is_float8(x.dtype):
+        y, taps = argmax(widen(x), geometry=geometry, unroll=unroll)
+        return y.astype(x.dtype), taps
     shape = geometry.output_shape(x.shape)
     if geometry.is_global:
         flat = flatten_space(x, geometry.rank)

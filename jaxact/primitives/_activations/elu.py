@@ -1,8 +1,11 @@
 """elu, selu and celu. At 0 their derivatives are those of the left side."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxact._sparse import is_sparse
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_most,
@@ -12,6 +15,7 @@ from jaxact.lowering._activations.arithmetic import (
     vanishing_point,
 )
 from jaxact.lowering._activations.declaration import Activation, Parameter
+from jaxact.lowering._core.arrays import divide_by_parameter
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
@@ -94,7 +98,7 @@ def _celu_exp(x: Array, alpha: float | Array) -> Exp:
     """exp(min(x, 0) / alpha), which grows instead if alpha is negative."""
     # Clamping before the division keeps inf out of the derivative along alpha.
     left = clamp(x, -vanishing_point(x) * jnp.abs(alpha), 0)
-    return exp(at_most(left / alpha, overflow_point(x)))
+    return exp(at_most(divide_by_parameter(left, alpha), overflow_point(x)))
 
 
 def _celu(x: Array, alpha: float | Array) -> Array:
@@ -117,15 +121,23 @@ _CELU = Elementwise(
 )
 
 
+def _is_known_to_hold_zero(alpha: Operand) -> bool:
+    if is_sparse(alpha) or any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(alpha)
+    ):
+        return False
+    return bool(np.any(np.asarray(alpha) == 0))
+
+
 @_CELU.public
 def celu(x: Operand, alpha: Operand = 1.0) -> Array:
     """x where x > 0, and alpha * (exp(x / alpha) - 1) elsewhere. Its slope at 0 is 1.
 
-    `alpha` must not be 0. An array `alpha` broadcasts against x and has a gradient.
+    `alpha` must not be 0; a traced 0 gives NaN. An array broadcasts against x and has a gradient.
 
     >>> print(jaxact.celu(jnp.array([-jnp.inf, 3.0]), alpha=2.0))
     [-2.  3.]
     """
-    if type(alpha) in (float, int) and alpha == 0:
+    if _is_known_to_hold_zero(alpha):
         raise ValueError("celu: alpha must not be 0, since x is divided by it. Did you mean relu?")
     return _CELU.with_parameter(x, alpha)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxact.shapes._core.arguments import one_of, read_type
-from jaxact.shapes._core.dtypes import float_type
-from jaxact.shapes._linear import Precision
+from jaxact.shapes._core.dtypes import float_type, is_float8
+from jaxact.shapes._linear import Precision, is_float64
 
 PrecisionLike: TypeAlias = Precision | str | Sequence[str | lax.Precision] | None
 
@@ -33,7 +33,12 @@ class Types(NamedTuple):
 
 
 def read_types(name: str, operands: Sequence[Array | None], preferred: DTypeLike | None) -> Types:
-    common = jnp.result_type(*(x for x in operands if x is not None))
+    given = [x for x in operands if x is not None]
+    if preferred is not None and len({x.dtype for x in given}) > 1:
+        # float8 has no common type with any other float, but float32 holds it exactly.
+        common = jnp.result_type(*(np.float32 if is_float8(x.dtype) else x for x in given))
+    else:
+        common = jnp.result_type(*given)
     inexact = float_type(name, common, complex_ok=True)
     result = inexact if preferred is None else read_type(name, "preferred_element_type", preferred)
     if jnp.issubdtype(result, jnp.integer) and common != inexact:
@@ -59,7 +64,7 @@ def read_precision(name: str, precision: PrecisionLike) -> Precision:
 
 
 def read_conv_precision(name: str, precision: PrecisionLike) -> Precision:
-    """Only matrix products have named algorithms. A convolution takes the highest precision."""
+    """Only matrix products have named algorithms. For a convolution, one means the highest."""
     resolved = read_precision(name, precision)
     is_algorithm = isinstance(resolved, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    return lax.Precision.HIGHEST if is_algorithm else resolved
+    return lax.Precision.HIGHEST if is_algorithm and not is_float64(resolved) else resolved

@@ -1,8 +1,6 @@
 """The public functions of batch, layer, RMS and group normalisation."""
 
-import math
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -11,7 +9,7 @@ from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._normalization import programs
 from jaxact.primitives._normalization.programs import BatchStats
 from jaxact.shapes import _normalization as shapes
-from jaxact.shapes._core.arguments import Axes, axes_from_end, axis_from_end, real
+from jaxact.shapes._core.arguments import Axes, axes_from_end, axis_from_end, flag, real
 from jaxact.shapes._core.layouts import Layout, is_channels_first
 from jaxact.shapes._core.operands import expect
 
@@ -40,7 +38,7 @@ def batch_norm(
     x, (scale, bias, where) = as_array(name, x), as_arrays(name, scale, bias, where)
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     axis = axis_from_end(name, axis, x.shape)
-    return programs.batch_norm(x, scale, bias, where, *_read_eps(name, eps), axis, axis_name)
+    return programs.batch_norm(x, scale, bias, where, _read_eps(name, eps), axis, axis_name)
 
 
 def batch_norm_inference(
@@ -60,7 +58,7 @@ def batch_norm_inference(
     """
     name = "batch_norm_inference"
     x, mean, var = (as_array(name, operand) for operand in (x, mean, var))
-    eps = _read_eps(name, eps).value
+    eps = _read_eps(name, eps)
     axis = axis_from_end(name, axis, x.shape)
     return programs.batch_norm_inference(x, mean, var, *as_arrays(name, scale, bias), eps, axis)
 
@@ -91,7 +89,8 @@ def update_running_stats(
         momentum = real(name, "momentum", momentum)
         if not 0 <= momentum <= 1:
             raise ValueError(f"{name}: momentum must lie between 0 and 1, got {momentum}.")
-    return programs.update_running_stats(mean, var, stats, momentum, 1 - momentum, bool(unbiased))
+    unbiased = flag(name, "unbiased", unbiased)
+    return programs.update_running_stats(mean, var, stats, momentum, 1 - momentum, unbiased)
 
 
 def layer_norm(
@@ -104,7 +103,8 @@ def layer_norm(
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias`, with the statistics taken over `axis`.
 
-    `axis` is an int or a tuple, and `scale` and `bias` have the shape of those axes.
+    `axis` is an int or a tuple, and `scale` and `bias` have the shape of those axes. With more axes
+    than those, they broadcast against x as in NumPy.
 
     >>> print(jaxact.layer_norm([1e7, 1e7 + 2], eps=0))
     [-1.  1.]
@@ -112,7 +112,7 @@ def layer_norm(
     name = "layer_norm"
     x, parameters = as_array(name, x), as_arrays(name, scale, bias)
     axes = axes_from_end(name, axis, x.shape)
-    return programs.layer_norm(x, *parameters, *_read_eps(name, eps), axes)
+    return programs.layer_norm(x, *parameters, _read_eps(name, eps), axes)
 
 
 def rms_norm(
@@ -120,13 +120,15 @@ def rms_norm(
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * scale`, with the mean taken over `axis`.
 
+    `axis` and `scale` are as in `layer_norm`.
+
     >>> print(jaxact.rms_norm([2.0**100, -(2.0**100)]))
     [ 1. -1.]
     """
     name = "rms_norm"
     x, parameters = as_array(name, x), as_arrays(name, scale)
     axes = axes_from_end(name, axis, x.shape)
-    return programs.rms_norm(x, *parameters, *_read_eps(name, eps), axes)
+    return programs.rms_norm(x, *parameters, _read_eps(name, eps), axes)
 
 
 def group_norm(
@@ -149,19 +151,14 @@ def group_norm(
     x, parameters = as_array(name, x), as_arrays(name, scale, bias)
     channels_first = is_channels_first(name, layout)
     shape = shapes.grouped_shape(x.shape, groups, channels_first)
-    return programs.group_norm(x, *parameters, *_read_eps(name, eps), shape, channels_first)
+    return programs.group_norm(x, *parameters, _read_eps(name, eps), shape, channels_first)
 
 
-class _Eps(NamedTuple):
-    value: float | Array
-    least_spread: float  # Below this spread of x, eps dominates the variance.
-
-
-def _read_eps(name: str, eps: float | Array) -> _Eps:
+def _read_eps(name: str, eps: float | Array) -> float | Array:
     if isinstance(eps, jax.core.Tracer):
         expect(name, "eps", eps, ())
-        return _Eps(eps, 1.0)
+        return eps
     eps = real(name, "eps", eps)
     if eps < 0:
         raise ValueError(f"{name}: eps must not be negative, got {eps}.")
-    return _Eps(eps, math.sqrt(eps))
+    return eps

@@ -12,11 +12,13 @@ the cotangent exactly, so that a kernel can read them in their narrow form.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jaxact import _compat
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._normalization import candidates
 from jaxact.lowering._normalization.operands import BIAS, SCALE, Coefficients, Moments
@@ -26,6 +28,7 @@ from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _normalization as shapes
+from jaxact.shapes._core.dtypes import accumulator_type
 
 
 def _moments_jvp(
@@ -46,7 +49,7 @@ def _moments_jvp(
         *_moments(*primals, axes=axes, narrow_dtype=narrow_dtype, centered=centered, **params)
     )
     prescale, center = lax.stop_gradient((results.prescale, results.center))
-    x, dx, mask = primals[0], tangents[0], primals[1] if len(primals) > 1 else None
+    x, dx, mask = primals[0], tangents[0], primals[2] if len(primals) > 2 else None
     if mask is not None:
         x, dx = jnp.where(mask, x.astype(center.dtype), center), jnp.where(mask, dx, 0)
     weighted, plain = _affine_grad.bind(
@@ -62,26 +65,30 @@ _moments: Operator = define(
     shape_rule=shapes.moments,
     candidates=candidates.MOMENTS,
     jvp=_moments_jvp,
+    batched=(0, 2),
     multiple_results=True,
 )
 
 
 def measure(
     x: Array,
+    eps: Array,
     mask: Array | None = None,
     *,
     axes: tuple[int, ...],
     narrow_dtype: np.dtype,
-    least_spread: float,
     centered: bool = True,
 ) -> Moments:
-    """The moments of the unmasked entries, with a prescale for a spread of at least that."""
+    """The moments of the unmasked entries, with a prescale that suits `var + eps`."""
+    # Below this spread of x, eps dominates the variance.
+    least_spread = jnp.sqrt(jnp.abs(lax.stop_gradient(jnp.asarray(eps, accumulator_type(x.dtype)))))
     prescale, center, mean, var = _moments(
-        *([x] if mask is None else [x, mask]),
+        x,
+        _compat.with_weak_type(least_spread, jax.typeof(x).weak_type),
+        *([] if mask is None else [mask]),
         axes=axes,
         narrow_dtype=narrow_dtype,
         centered=centered,
-        least_spread=least_spread,
     )
     return Moments(*lax.stop_gradient((prescale, center)), mean, var)
 
@@ -173,13 +180,10 @@ def _normalize_rows(
     bias: Array | None = None,
     *,
     axes: tuple[int, ...],
-    least_spread: float,
     centered: bool,
 ) -> list[Array]:
     wide = widen(x)
-    moments = measure(
-        wide, axes=axes, narrow_dtype=x.dtype, least_spread=least_spread, centered=centered
-    )
+    moments = measure(wide, eps, axes=axes, narrow_dtype=x.dtype, centered=centered)
     coefficients = standardizing(moments, eps)
     y = affine(wide, *coefficients, axes=axes, dtype=wide.dtype, narrow_dtype=wide.dtype)
     y = y * to_rank(scale, x.ndim)

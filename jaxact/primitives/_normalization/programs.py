@@ -66,6 +66,20 @@ def _apply(
     return affine(x, *spread, axes=axes, dtype=x.dtype, narrow_dtype=narrow_dtype)
 
 
+def _is_one_entry(shape: Shape, axes: Sequence[int]) -> bool:
+    return all(shape[axis] == 1 for axis in axes)
+
+
+def _only_bias(y: Array, bias: Array | None) -> Array:
+    """`y`, where it is the norm of a single entry, with derivatives that are exact.
+
+    That is the bias, or NaN. Its gradient by x would be the difference of two equal terms of size
+    `1 / sqrt(eps)`, each rounded in its own way.
+    """
+    zero = lax.stop_gradient(widen(y)) * 0
+    return (zero if bias is None else zero + bias).astype(y.dtype)
+
+
 def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[Moments, Array]:
     """The moments of all devices' entries together, each weighing the same, and their count."""
     prescale, center, count = lax.stop_gradient((local.prescale, local.center, count))
@@ -87,14 +101,13 @@ def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[
     return Moments(shared_prescale, shared_center, shared_mean, shared_var), total
 
 
-@partial(jax.jit, static_argnames=("least_spread", "axis", "axis_name"))
+@partial(jax.jit, static_argnames=("axis", "axis_name"))
 def batch_norm(
     x: Array,
     scale: Array | None,
     bias: Array | None,
     where: Array | None,
     eps: Array,
-    least_spread: float,
     axis: int,
     axis_name: Hashable | None,
 ) -> tuple[Array, BatchStats]:
@@ -106,7 +119,7 @@ def batch_norm(
     def run(
         x: Array, mask: Array | None, eps: Array, scale: Array | None, bias: Array | None
     ) -> tuple[Array, BatchStats]:
-        moments = measure(x, mask, axes=axes, narrow_dtype=dtype, least_spread=least_spread)
+        moments = measure(x, eps, mask, axes=axes, narrow_dtype=dtype)
         count = jnp.zeros_like(moments.var) + count_entries(x.shape, mask, axes, moments.var.dtype)
         if axis_name is not None:
             moments, count = _across_devices(moments, count, axis_name)
@@ -123,6 +136,9 @@ def batch_norm(
             harmless = mask | jnp.isfinite(deviation(x, prescale, center))
             y = normalize(jnp.where(harmless, x, center.astype(x.dtype)))
             y = jnp.where(harmless, y, lax.stop_gradient(normalize(x)))
+        if mask is not None or _is_one_entry(x.shape, axes):
+            alone = count == 1 if mask is None else mask & (count == 1)
+            y = jnp.where(alone, _only_bias(y, bias), y)
         inverse = 1 / prescale
         stats = center + mean * inverse, var * inverse * inverse, count
         return y, BatchStats(*(jnp.squeeze(statistic, axes) for statistic in stats))
@@ -179,6 +195,11 @@ def update_running_stats(
     return blend(mean, batch_mean), blend(var, batch_var)
 
 
+def _row_parameter(name: str, argument: str, value: Array, x: Array, axes: Sequence[int]) -> Array:
+    value = as_float(name, value).astype(accumulator_type(x.dtype))
+    return value.reshape(shapes.row_parameter_shape(name, argument, value.shape, x.shape, axes))
+
+
 def _row_operands(
     name: str, x: Array, eps: Array, scale: Array | None, axes: Sequence[int]
 ) -> list[Array]:
@@ -186,44 +207,38 @@ def _row_operands(
     x = as_float(name, x)
     wide = accumulator_type(x.dtype)
     scale = jnp.ones((), wide) if scale is None else scale
-    return [x, jnp.asarray(eps, wide), _parameter(name, "scale", scale, x, axes)]
+    return [x, jnp.asarray(eps, wide), _row_parameter(name, "scale", scale, x, axes)]
 
 
-@partial(jax.jit, static_argnames=("least_spread", "axes"))
+@partial(jax.jit, static_argnames="axes")
 def layer_norm(
     x: Array,
     scale: Array | None,
     bias: Array | None,
     eps: Array,
-    least_spread: float,
     axes: tuple[int, ...],
 ) -> Array:
     x, eps, scale = _row_operands("layer_norm", x, eps, scale, axes)
     # Unlike 0, adding -0 changes no value.
     bias = jnp.full((), -0.0, scale.dtype) if bias is None else bias
-    bias = _parameter("layer_norm", "bias", bias, x, axes)
-    y = operators.layer_norm(
-        x, eps, scale, bias, axes=axes, centered=True, least_spread=least_spread
-    )
-    return weak_like(y, x)
+    bias = _row_parameter("layer_norm", "bias", bias, x, axes)
+    y = operators.layer_norm(x, eps, scale, bias, axes=axes, centered=True)
+    return weak_like(_only_bias(y, bias) if _is_one_entry(x.shape, axes) else y, x)
 
 
-@partial(jax.jit, static_argnames=("least_spread", "axes"))
-def rms_norm(
-    x: Array, scale: Array | None, eps: Array, least_spread: float, axes: tuple[int, ...]
-) -> Array:
+@partial(jax.jit, static_argnames="axes")
+def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -> Array:
     x, eps, scale = _row_operands("rms_norm", x, eps, scale, axes)
-    y = operators.rms_norm(x, eps, scale, axes=axes, centered=False, least_spread=least_spread)
+    y = operators.rms_norm(x, eps, scale, axes=axes, centered=False)
     return weak_like(y, x)
 
 
-@partial(jax.jit, static_argnames=("least_spread", "grouped_shape", "channels_first"))
+@partial(jax.jit, static_argnames=("grouped_shape", "channels_first"))
 def group_norm(
     x: Array,
     scale: Array | None,
     bias: Array | None,
     eps: Array,
-    least_spread: float,
     grouped_shape: Shape,
     channels_first: bool,
 ) -> Array:
@@ -238,15 +253,13 @@ def group_norm(
 
     def run(x: Array, eps: Array, scale: Array | None, bias: Array | None) -> Array:
         axes = other_axes(rank + 1, [example, group])
-        moments = measure(
-            x.reshape(grouped_shape), axes=axes, narrow_dtype=dtype, least_spread=least_spread
-        )
+        moments = measure(x.reshape(grouped_shape), eps, axes=axes, narrow_dtype=dtype)
         # Per channel, the statistics apply to x as it is, just as the scale and bias do.
         merged = reduced_shape(x.shape, pixels)
         moments = Moments(*(jnp.broadcast_to(a, per_channel).reshape(merged) for a in moments))
-        return _apply(
-            operators.group_norm, x, standardizing(moments, eps, scale, bias), pixels, dtype
-        )
+        coefficients = standardizing(moments, eps, scale, bias)
+        y = _apply(operators.group_norm, x, coefficients, pixels, dtype)
+        return _only_bias(y, bias) if _is_one_entry(grouped_shape, axes) else y
 
     return weak_like(
         rounded_once(run, x, eps, *_scale_and_bias(name, scale, bias, x, [channel])), x

@@ -8,7 +8,7 @@ from jaxact.primitives._core.arguments import Operand, as_array
 from jaxact.primitives._pooling import operators, programs
 from jaxact.primitives._pooling.programs import Pool
 from jaxact.shapes import _pooling as shapes
-from jaxact.shapes._core.arguments import real
+from jaxact.shapes._core.arguments import flag, real
 from jaxact.shapes._core.layouts import Layout, is_channels_first
 from jaxact.shapes._core.placement import Padding, PerAxis
 
@@ -27,8 +27,8 @@ def max_pool(
 
     `window` has one entry per spatial axis, and `stride` defaults to it. `padding` is `"VALID"`,
     `"SAME"`, `"SAME_LOWER"`, an int, or per axis an int or a `(low, high)` pair; padding never
-    wins. `ceil_mode` adds a last window for what is left over. The derivative goes to the first NaN
-    if there is one, else to the first largest entry.
+    wins. `ceil_mode` adds a last window for what is left over, which may be the only one. The
+    derivative goes to the first NaN if there is one, else to the first largest entry.
 
     >>> print(jaxact.max_pool([[1], [5], [3], [2], [4]], (2,), ceil_mode=True)[:, 0])
     [5 3 4]
@@ -61,9 +61,8 @@ def avg_pool(
     name = "avg_pool"
     x = as_array(name, x)
     pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
-    return programs.sum_pool(
-        x, pool, operators.avg_pool, "padded" if count_include_pad else "inside"
-    )
+    count = "padded" if flag(name, "count_include_pad", count_include_pad) else "inside"
+    return programs.sum_pool(x, pool, operators.avg_pool, count)
 
 
 def sum_pool(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._core.arrays import divide_by_parameter, to_rank, widen
 from jaxact.lowering._softmax import portable
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_float, as_mask
 from jaxact.primitives._core.avals import weak_like
@@ -16,6 +16,7 @@ from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._softmax import operators
 from jaxact.shapes._core.arguments import Axes, axes_from_end, real
+from jaxact.shapes._core.dtypes import is_float8
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.operands import check_broadcasts
 from jaxact.shapes._core.sizes import reduced_shape
@@ -30,9 +31,9 @@ def softmax(
     """`exp(x/T) / sum(exp(x/T))` over `axis`: an int, a tuple, or None for all axes.
 
     Entries that are -inf, or false in `where`, get probability 0 and gradient 0, and a row with no
-    other entries gives zeros. +inf entries share their row equally. The temperature `T` is
-    positive; it may be an array that is constant along `axis`, and then has a gradient.
-    docs/softmax.md gives the error bounds.
+    other entries gives zeros. +inf entries share their row equally. The temperature `T` may be
+    an array that is constant along `axis`, and then has a gradient. `T = 0` is the greedy limit, in
+    which the largest entries share the row. docs/softmax.md gives the error bounds.
 
     >>> print(jaxact.softmax([1.0, 1.0, jnp.nan], where=[True, True, False]))
     [0.5 0.5 0. ]
@@ -63,12 +64,14 @@ def _call(
     known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(temperature))
     if known and np.asarray(temperature).ndim == 0:
         temperature = real(name, "temperature", temperature)
-        if not 0 < temperature < math.inf:
-            raise ValueError(f"{name}: temperature must be positive and finite, got {temperature}.")
+        if not 0 <= temperature < math.inf:
+            raise ValueError(
+                f"{name}: temperature must be finite and not negative, got {temperature}."
+            )
         if 1 / _EXTREME_TEMPERATURE < temperature < _EXTREME_TEMPERATURE:
             return _softmax(x, mask, None, operator, axes, temperature)
-    elif known and not np.all(np.asarray(temperature) > 0):
-        raise ValueError(f"{name}: temperature must be positive, got {temperature}.")
+    elif known and not np.all(np.asarray(temperature) >= 0):
+        raise ValueError(f"{name}: temperature must not be negative, got {temperature}.")
     divisor = as_array(name, temperature)
     check_broadcasts(name, "temperature", divisor.shape, x.shape)
     if reduced_shape(divisor.shape, axes) != divisor.shape:
@@ -90,6 +93,9 @@ def _softmax(
 ) -> Array:
     name = operator.name
     x = as_float(name, x)
+    if is_float8(x.dtype):  # It may have no -inf to mask with.
+        y = _softmax(widen(x), where, divisor, operator, axes, temperature)
+        return y.astype(x.dtype)
     if where is not None:
         x = jnp.where(as_mask(name, where, x.shape), x, -np.inf)
     apply = partial(operator, axes=axes, temperature=temperature)
@@ -102,12 +108,15 @@ def _divide(x: Array, temperature: Array, axes: tuple[int, ...]) -> Array:
     """Logits equivalent to `x / temperature` that neither overflow nor give NaN derivatives."""
     fixed = lax.stop_gradient(x)
     shifted = portable.shift(fixed, jnp.max(fixed, axes, keepdims=True, initial=-np.inf))
-    absent = (shifted == -np.inf) | (x == -np.inf)  # The second holds in a row with a NaN too.
+    temperature = to_rank(temperature.astype(x.dtype), x.ndim)
+    greedy = temperature == 0  # So is one that has underflowed.
+    divisor = jnp.where(greedy, 1, temperature)
+    # The test of x itself holds in a row with a NaN too.
+    absent = (x == -np.inf) | (shifted / divisor == -np.inf) | (greedy & (shifted < 0))
+    shifted = jnp.where(absent, 0, shifted)
     # A softmax does not depend on the shift, so the shifted logits may move just as x does.
-    shifted = jnp.where(absent, 0, shifted) + _moving_zeros(x)
-    temperature, tiny = to_rank(temperature.astype(x.dtype), x.ndim), jnp.finfo(x.dtype).tiny
-    # A temperature that has underflowed gives the limit, in which the largest entries share all.
-    return jnp.where(absent, -np.inf, shifted / jnp.where(temperature == 0, tiny, temperature))
+    logits = divide_by_parameter(shifted + _moving_zeros(x), divisor)
+    return jnp.where(absent, -np.inf, jnp.where(greedy, shifted, logits))
 
 
 @jax.custom_jvp

@@ -6,10 +6,15 @@ from jax.typing import DTypeLike
 
 
 def accumulator_type(dtype: DTypeLike) -> np.dtype:
-    """The type to compute in: float32 for half precision, else `dtype` itself."""
+    """The type to compute in: float32 for any narrower float, else `dtype` itself."""
     dtype = np.dtype(dtype)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if narrow else dtype
+
+
+def is_float8(dtype: DTypeLike) -> bool:
+    """Whether it is a float of 8 bits or fewer. Most have no infinities, and none is promoted."""
+    return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize == 1
 
 
 def widest_accumulator(*dtypes: DTypeLike) -> np.dtype:
@@ -20,7 +25,7 @@ def float_type(name: str, dtype: DTypeLike, *, complex_ok: bool = False) -> np.d
     """The type that `dtype` is promoted to: integers and booleans become floats."""
     if jnp.issubdtype(dtype, jnp.complexfloating) and not complex_ok:
         raise TypeError(
-            f"{name}: expected real input, got {dtype}. Apply it to the real and imaginary parts."
+            f"{name}: expected real input, got {dtype}. jaxact defines it for real numbers only."
         )
     if jnp.issubdtype(dtype, jnp.inexact):
         return np.dtype(dtype)

@@ -91,17 +91,23 @@ def place_windows(
     else:
         pairs = explicit_padding(name, padding, rank)
 
-    outputs = []
-    for size, span, step, (low, high) in zip(inputs, extent, strides, pairs, strict=True):
-        room = size + low + high - span
-        if known_less(room, 0) and size != 0:
+    outputs, taps = [], list(window)
+    for axis, (size, step, (low, high)) in enumerate(zip(inputs, strides, pairs, strict=True)):
+        room = size + low + high - extent[axis]
+        # As any last window may in ceil mode, the only one may overhang by less than a stride.
+        if known_less(room, 1 - step if ceil_mode else 0) and size != 0:
             raise ShapeError(
                 f"{name}: the window {window} spans {extent} with dilation {dilations}, which is "
                 f"larger than the input's spatial shape {inputs} with padding {pairs}. Pad more, "
                 "or check the layout."
             )
-        count = 0 if known_less(room, 0) else room // step + 1
-        if ceil_mode and count != 0:
+        if known_less(room, 0):
+            outputs.append(0 if size == 0 else 1)
+            if size != 0:  # The taps in the overhang read nothing and are not counted.
+                taps[axis] = (size + low + high - 1) // dilations[axis] + 1
+            continue
+        count = room // step + 1
+        if ceil_mode:
             # One more window for what is left over, unless it would start past the input.
             within = jax.core.min_dim(-(-room // step), (size + low - 1) // step) + 1
             count = jax.core.max_dim(count, within)
@@ -110,7 +116,7 @@ def place_windows(
     padded = (max(size + sum(pair), 1) for size, pair in zip(inputs, pairs, strict=True))
     if is_static(*inputs, *strides, *sum(pairs, ())):
         strides = tuple(map(min, strides, padded))
-    return Geometry(tuple(inputs), tuple(outputs), window, strides, dilations, pairs)
+    return Geometry(tuple(inputs), tuple(outputs), tuple(taps), strides, dilations, pairs)
 
 
 def place_transposed(

@@ -53,10 +53,10 @@ struct Moments {
 void plan_moments(Attributes& attributes, Plan& plan) {
   const Reduction reduction(attributes);
   const bool centered = attributes.flag("centered");
-  const double least_spread = attributes.real("least_spread");
   with_element_type(attributes, [&](auto element) {
     using T = decltype(element);
     const auto x = plan.operand<T>(reduction.elements);
+    const auto least_spread = plan.operand<float>(1);
     const auto prescale = plan.result<float>(reduction.outputs);
     const auto center = plan.result<float>(reduction.outputs);
     const auto mean = plan.result<float>(reduction.outputs);
@@ -65,7 +65,7 @@ void plan_moments(Attributes& attributes, Plan& plan) {
       return Moments<T>{
           .reduction = reduction,
           .centered = centered,
-          .least_spread = least_spread,
+          .least_spread = *task[least_spread],
           .x = task[x],
           .prescale = task[prescale],
           .center = task[center],
