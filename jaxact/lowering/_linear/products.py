@@ -1,6 +1,7 @@
 """Turns a bare product into a lowering, which promotes, adds any bias and rounds once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -20,45 +21,43 @@ Product: TypeAlias = Callable[[Array, Array, Layer], Array]
 def widening(product: Product) -> Formula:
     """The lowering that hands `product` half-precision operands in float32."""
 
-    def run(
-        a: Array, b: Array, bias: Array | None = None, *, layer: Layer, dtype: np.dtype
-    ) -> Array:
-        if is_float64(layer.precision):
-            return _in_float64(run, a, b, bias, layer, dtype)
+    def multiply(a: Array, b: Array, layer: Layer, dtype: np.dtype) -> Array:
         wide = widest_accumulator(a.dtype, b.dtype, dtype)
-        result = product(a.astype(wide), b.astype(wide), layer).astype(wide)
-        return _biased(_compat.fence_product(result), bias).astype(dtype)
+        return _compat.fence_product(product(a.astype(wide), b.astype(wide), layer).astype(wide))
 
-    return run
+    return partial(_lower, multiply)
 
 
 def keeping_half(product: Product) -> Formula:
     """The lowering that keeps half-precision operands half where it can, for the tensor cores."""
 
-    def run(
-        a: Array, b: Array, bias: Array | None = None, *, layer: Layer, dtype: np.dtype
-    ) -> Array:
-        if is_float64(layer.precision):
-            return _in_float64(run, a, b, bias, layer, dtype)
+    def multiply(a: Array, b: Array, layer: Layer, dtype: np.dtype) -> Array:
         wide = widest_accumulator(a.dtype, b.dtype, dtype)
         # A matrix product of half-precision operands gives float32, but a convolution gives half.
         fits = dtype == a.dtype or (layer.geometry.rank == 0 and wide == np.float32)
         if a.dtype != b.dtype or not fits:
             a, b = a.astype(wide), b.astype(wide)
-        return _biased(product(a, b, layer).astype(wide), bias).astype(dtype)
+        return product(a, b, layer).astype(wide)
 
-    return run
+    return partial(_lower, multiply)
 
 
-def _in_float64(
-    run: Callable[..., Array], a: Array, b: Array, bias: Array | None, layer: Layer, dtype: np.dtype
+def _lower(
+    multiply: Callable[[Array, Array, Layer, np.dtype], Array],
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
 ) -> Array:
-    """A lowering on float64 operands, with x64 on or off. Only the result is rounded."""
-    wide = np.promote_types(accumulator_type(a.dtype), np.float64)
-    with jax.enable_x64(True):
+    """`multiply` gives the product in the type that it was accumulated in."""
+    if is_float64(layer.precision):
+        wide = np.promote_types(accumulator_type(a.dtype), np.float64)
         layer = layer._replace(precision=lax.Precision.HIGHEST)
-        return run(a.astype(wide), b.astype(wide), bias, layer=layer, dtype=dtype)
-
-
-def _biased(result: Array, bias: Array | None) -> Array:
-    return result if bias is None else result + to_rank(bias.astype(result.dtype), result.ndim)
+        with jax.enable_x64(True):
+            return _lower(multiply, a.astype(wide), b.astype(wide), bias, layer=layer, dtype=dtype)
+    result = multiply(a, b, layer, dtype)
+    if bias is not None:
+        result += to_rank(bias.astype(result.dtype), result.ndim)
+    return result.astype(dtype)

@@ -17,8 +17,7 @@ struct RowShape {
   bool centered;  // Layer normalisation subtracts the mean, and RMS normalisation does not.
 };
 
-// The map that takes a row to mean 0 and variance 1. The forward pass saves it for the backward
-// one.
+// The map that takes a row to mean 0 and variance 1. The forward pass saves it for the gradient.
 struct Standardizer {
   template <class V>
   JAXACT_INLINE V operator()(V x) const {
