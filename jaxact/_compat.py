@@ -81,7 +81,7 @@ def partition_count(lowered: jax.stages.Lowered) -> int:
 # For the higher-order primitives that `accelerate` enters, the parameters that hold their code.
 BODY_PARAMETERS = {
     "jit": ("jaxpr",),
-    "closed_call": ("call_jaxpr",),
+    primitives.closed_call_p.name: ("call_jaxpr",),  # Its name differs between versions.
     "remat2": ("jaxpr",),
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),

@@ -105,7 +105,7 @@ HIGHER_ORDER = {
     "shard_map": lambda x: jax.shard_map(
         lax.sin, mesh=line_of_devices(), in_specs=P("a"), out_specs=P("a")
     )(x),
-    "closed_call": lambda x: closed_call(jax.make_jaxpr(lax.sin)(x), x),
+    closed_call_p.name: lambda x: closed_call(jax.make_jaxpr(lax.sin)(x), x),
 }
 
 
@@ -125,6 +125,19 @@ def test_where_higher_order_primitives_keep_their_code(name):
         )
     }
     assert holds_code == set(_compat.BODY_PARAMETERS[name])
+
+
+def test_accelerate_enters_a_closed_call():
+    def model(x):
+        return closed_call(jax.make_jaxpr(pool)(x), x)[0]
+
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
+
+    x = np.arange(48, dtype=np.float32).reshape(X.shape)
+    fast = jaxact.accelerate(model)
+    np.testing.assert_array_equal(jax.jit(fast)(x), pool(x))
+    assert "jaxact_" in str(jax.make_jaxpr(fast)(x))
 
 
 def test_calls_have_their_function_s_name_and_code_and_can_be_bound_again():
