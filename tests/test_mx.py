@@ -272,7 +272,7 @@ deconvolution = partial(mx.Deconvolution, X, W, kernel=(3, 3), num_filter=2)
         (lambda: mx.softmax(X, 1), ShapeError, "pass axis by keyword"),
         (lambda: mx.softmax(X, [1], use_length=True), ShapeError, "length must have shape"),
         (lambda: mx.softmax(X, X[..., 0], use_length=True), TypeError, "must be integers"),
-        (lambda: mx.softmax(X, temperature=0), ValueError, "temperature"),
+        (lambda: mx.softmax(X, temperature=np.nan), ValueError, "temperature"),
         (lambda: mx.softmax(X, dtype="int32"), TypeError, "floating-point"),
         (lambda: mx.softmin(X, use_length=True), ValueError, "only softmax"),
         (lambda: mx.FullyConnected(X, W, B), TypeError, "num_hidden is required"),

@@ -109,6 +109,7 @@ REQUIRED = {
 WITH_OPTIONAL = {
     "dense_data_grad",
     "conv_transpose",
+    *(f"{name}_{mode}" for name in ("softmax", "log_softmax") for mode in ("grad", "tangent")),
     *(f"{name}_grad" for name, row in OPERATORS.items() if row.elementwise and row.operands[1:]),
 }
 

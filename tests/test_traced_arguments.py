@@ -1,5 +1,7 @@
 """Numbers that may be traced: they act as concrete ones do, and have right derivatives."""
 
+from functools import partial
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -36,6 +38,7 @@ def test_a_temperature_of_0_is_greedy(lowering):
         return (
             jaxact.softmax(x, temperature=0.0),
             y,
+            jaxact.mx.softmax(x, temperature=0),
             jaxact.log_softmax(x, temperature=0),
             *pullback(x),
         )
@@ -43,7 +46,24 @@ def test_a_temperature_of_0_is_greedy(lowering):
     x = np.float32([[1, 3, 2], [3, 3, 2], [0, 2e-38, -np.inf]])
     p = np.array([[0, 1, 0], [0.5, 0.5, 0], [0, 1, 0]])
     with np.errstate(divide="ignore"):
-        assert_close(run(lowering, program, x, np.float32(0)), (p, p, np.log(p), 0 * p, 0.0))
+        assert_close(run(lowering, program, x, np.float32(0)), (p, p, p, np.log(p), 0 * p, 0.0))
+
+
+@pytest.mark.parametrize("fn", [jaxact.softmax, jaxact.log_softmax])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_new_temperature_is_not_compiled_again(fn, dtype, caplog):
+    x = jnp.asarray(ROW, dtype)
+
+    def step(temperature):
+        return fn(x, temperature=temperature), jax.vjp(partial(fn, temperature=temperature), x)[1](
+            x
+        )
+
+    step(0.5)
+    with jax.log_compiles():
+        y, _ = step(0.25)
+    assert not caplog.records
+    np.testing.assert_array_equal(y, fn(4 * x))
 
 
 @pytest.mark.parametrize("alpha", [0, 0.0, np.float32(0), [1, 0], np.zeros(2), jnp.zeros])

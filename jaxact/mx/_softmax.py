@@ -111,10 +111,6 @@ def _apply(
 ) -> Array:
     x, axis = as_float(name, x), axis_from_end(name, axis, x.shape)
     temperature = 1.0 if temperature is None else real(name, "temperature", temperature)
-    if temperature == 0:
-        raise ValueError(
-            f"{name}: temperature must not be 0. jaxact.softmax takes it as the limit."
-        )
     if temperature < 0:
         x, temperature = -x, -temperature
     if dtype is None:

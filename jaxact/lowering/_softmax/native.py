@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -18,28 +19,32 @@ from jaxact.lowering._native.rows import row_attributes, unsupported_rows
 from jaxact.shapes._core.operands import Shaped
 
 
-def _value(x: Array, *, log: bool, axes: Sequence[int], temperature: float) -> Array:
+def _float32(scale: Array | None) -> Array:
+    return jnp.asarray(1 if scale is None else scale, np.float32)
+
+
+def _value(x: Array, scale: Array | None = None, *, log: bool, axes: Sequence[int]) -> Array:
     (data,) = in_kernel_type(x)
     (y,) = call_kernel(
         "softmax",
-        [data],
+        [data, _float32(scale)],
         [ShapeDtypeStruct(x.shape, data.dtype)],
         **row_attributes(x.shape, axes),
         log=log,
-        temperature=temperature,
         bfloat16=is_bfloat16(data),
     )
     return y.astype(x.dtype)
 
 
-def _gradient(dy: Array, y: Array, *, log: bool, axes: Sequence[int], temperature: float) -> Array:
+def _gradient(
+    dy: Array, y: Array, scale: Array | None = None, *, log: bool, axes: Sequence[int]
+) -> Array:
     (dx,) = call_kernel(
         "softmax_grad",
-        [dy.astype(np.float32), y.astype(np.float32)],
+        [dy.astype(np.float32), y.astype(np.float32), _float32(scale)],
         [ShapeDtypeStruct(y.shape, np.float32)],
         **row_attributes(y.shape, axes),
         log=log,
-        temperature=temperature,
     )
     return dx.astype(dy.dtype)
 

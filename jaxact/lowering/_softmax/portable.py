@@ -1,4 +1,7 @@
-"""Softmax, log-softmax and their derivatives, in forms that do not cancel at the largest entry."""
+"""Softmax, log-softmax and their derivatives, in forms that do not cancel at the largest entry.
+
+`scale` is the inverse of a temperature other than 1.
+"""
 
 from collections.abc import Sequence
 
@@ -21,23 +24,26 @@ def shift(x: Array, top: Array) -> Array:
     return jnp.where(x >= top, 0, jnp.minimum(x, jnp.minimum(top, finite.max)) - top)
 
 
-def _shifted(x: Array, axes: Sequence[int], temperature: float) -> Array:
-    shifted = shift(widen(x), widen(jnp.max(x, axes, keepdims=True)))
-    return shifted if temperature == 1 else shifted / temperature
+def _scaled(x: Array, scale: Array | None) -> Array:
+    return x if scale is None else x * scale.astype(x.dtype)
+
+
+def _shifted(x: Array, scale: Array | None, axes: Sequence[int]) -> Array:
+    return _scaled(shift(widen(x), widen(jnp.max(x, axes, keepdims=True))), scale)
 
 
 def _sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(axes, keepdims=True)
 
 
-def softmax(x: Array, *, axes: Sequence[int], temperature: float) -> Array:
-    weights = jnp.exp(_shifted(x, axes, temperature))
+def softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
+    weights = jnp.exp(_shifted(x, scale, axes))
     y = weights * (1 / jnp.maximum(_sum(weights, axes), 1))
     return jnp.where(x == -np.inf, 0, y).astype(x.dtype)
 
 
-def log_softmax(x: Array, *, axes: Sequence[int], temperature: float) -> Array:
-    shifted = _shifted(x, axes, temperature)
+def log_softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
+    shifted = _shifted(x, scale, axes)
     # The sum is kept in two parts, so that its logarithm keeps a rest far below the largest entry.
     ties = jnp.maximum(_sum((shifted == 0).astype(shifted.dtype), axes), 1)
     rest = _sum(jnp.where(shifted == 0, 0, jnp.exp(shifted)), axes)
@@ -60,23 +66,29 @@ def _is_dominant(p: Array) -> Array:
     return p > _DOMINANT
 
 
-def softmax_gradient(dy: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+def softmax_gradient(
+    dy: Array, y: Array, scale: Array | None = None, *, axes: Sequence[int]
+) -> Array:
     p = widen(y)
     dx = jnp.where(p == 0, 0, p * _centered(jnp.where(p == 0, 0, widen(dy)), p, axes))
-    return (dx / temperature).astype(dy.dtype)
+    return _scaled(dx, scale).astype(dy.dtype)
 
 
-def log_softmax_tangent(dx: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+def log_softmax_tangent(
+    dx: Array, y: Array, scale: Array | None = None, *, axes: Sequence[int]
+) -> Array:
     absent = y == -np.inf
     dy = _centered(jnp.where(absent, 0, widen(dx)), jnp.exp(widen(y)), axes)
-    return (jnp.where(absent, 0, dy) / temperature).astype(dx.dtype)
+    return _scaled(jnp.where(absent, 0, dy), scale).astype(dx.dtype)
 
 
-def log_softmax_gradient(dy: Array, y: Array, *, axes: Sequence[int], temperature: float) -> Array:
+def log_softmax_gradient(
+    dy: Array, y: Array, scale: Array | None = None, *, axes: Sequence[int]
+) -> Array:
     absent, p = y == -np.inf, jnp.exp(widen(y))
     t, dominant = jnp.where(absent, 0, widen(dy)), _is_dominant(p)
     # For the dominant entry, 1 - p is the sum of the other probabilities.
     others, other_p = (_sum(jnp.where(dominant, 0, a), axes) for a in (t, p))
     total = others + _sum(jnp.where(dominant, t, 0), axes)
     dx = jnp.where(dominant, t * other_p - p * others, t - p * total)
-    return (jnp.where(absent, 0, dx) / temperature).astype(dy.dtype)
+    return _scaled(jnp.where(absent, 0, dx), scale).astype(dy.dtype)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._core.setting import current_setting, use_setting
 from jaxact.primitives._core import avals
-from jaxact.primitives._core.operator import Operator, define
+from jaxact.primitives._core.operator import Batched, Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes._core.axes import ShapeRule
 from jaxact.shapes._core.dtypes import accumulator_type
@@ -74,11 +74,13 @@ class LinearMap(NamedTuple):
     candidates: Sequence[Candidate]
 
 
-def define_pair(first: LinearMap, second: LinearMap) -> tuple[Operator, Operator]:
+def define_pair(
+    first: LinearMap, second: LinearMap, batched: Batched | None = None
+) -> tuple[Operator, Operator]:
     """Builds two primitives that are each other's transpose.
 
     They take the same parameters and the same further operands. Derivatives by those, which only
-    higher orders need, come from the last of their candidates.
+    higher orders need, come from the last of their candidates. `batched` is that of `define`.
     """
 
     def build(own: LinearMap, other: LinearMap) -> Operator:
@@ -96,6 +98,7 @@ def define_pair(first: LinearMap, second: LinearMap) -> tuple[Operator, Operator
             candidates=own.candidates,
             jvp=jvp,
             transpose=transpose,
+            batched=batched,
         )
 
     built: dict[str, Operator] = {

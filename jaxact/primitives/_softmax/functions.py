@@ -16,7 +16,7 @@ from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._softmax import operators
 from jaxact.shapes._core.arguments import Axes, axes_from_end, real
-from jaxact.shapes._core.dtypes import is_float8
+from jaxact.shapes._core.dtypes import accumulator_type, is_float8
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.operands import check_broadcasts
 from jaxact.shapes._core.sizes import reduced_shape
@@ -69,7 +69,8 @@ def _call(
                 f"{name}: temperature must be finite and not negative, got {temperature}."
             )
         if 1 / _EXTREME_TEMPERATURE < temperature < _EXTREME_TEMPERATURE:
-            return _softmax(x, mask, None, operator, axes, temperature)
+            scale = None if temperature == 1 else 1 / temperature
+            return _softmax(x, mask, None, scale, operator, axes)
     elif known and not np.all(np.asarray(temperature) >= 0):
         raise ValueError(f"{name}: temperature must not be negative, got {temperature}.")
     divisor = as_array(name, temperature)
@@ -79,29 +80,35 @@ def _call(
             f"{name}: temperature must be constant along axis {axis} of x {x.shape}, got shape "
             f"{divisor.shape}. For one per row, give it size 1 along that axis."
         )
-    return _softmax(x, mask, divisor, operator, axes, 1.0)
+    return _softmax(x, mask, divisor, None, operator, axes)
 
 
-@partial(jax.jit, static_argnames=("operator", "axes", "temperature"))
+@partial(jax.jit, static_argnames=("operator", "axes"))
 def _softmax(
     x: Array,
     where: Array | None,
     divisor: Array | None,
+    scale: Array | None,
     operator: Operator,
     axes: tuple[int, ...],
-    temperature: float,
 ) -> Array:
+    """The temperature is the differentiable `divisor`, or the inverse of `scale`, or 1."""
     name = operator.name
     x = as_float(name, x)
     if is_float8(x.dtype):  # It may have no -inf to mask with.
-        y = _softmax(widen(x), where, divisor, operator, axes, temperature)
+        y = _softmax(widen(x), where, divisor, scale, operator, axes)
         return y.astype(x.dtype)
     if where is not None:
         x = jnp.where(as_mask(name, where, x.shape), x, -np.inf)
-    apply = partial(operator, axes=axes, temperature=temperature)
+
+    def apply(x: Array, *scale: Array) -> Array:
+        return operator(x, *map(lax.stop_gradient, scale), axes=axes)
+
     if divisor is not None:
         return weak_like(apply(_divide(widen(x), as_float(name, divisor), axes)).astype(x.dtype), x)
-    return rounded_once(apply, x)
+    if scale is None:
+        return rounded_once(apply, x)
+    return weak_like(rounded_once(apply, x, scale.astype(accumulator_type(x.dtype))), x)
 
 
 def _divide(x: Array, temperature: Array, axes: tuple[int, ...]) -> Array:

@@ -1,4 +1,8 @@
-"""The primitives of softmax and log-softmax. Their derivatives read the output alone."""
+"""The primitives of softmax and log-softmax. Their derivatives read the output, and not x.
+
+Each takes an optional scalar last, the inverse of a known temperature. It has no derivative, and is
+an operand only so that one compiled program serves every value.
+"""
 
 from collections.abc import Sequence
 
@@ -20,15 +24,16 @@ def _define(
     derivative, _ = define_pair(
         LinearMap(f"{name}_tangent", shapes.tangent, tangent),
         LinearMap(f"{name}_grad", shapes.gradient, gradient),
+        batched=(0, 1),
     )
 
     def jvp(
         primals: Sequence[Array], tangents: Sequence[Array], **params: object
     ) -> tuple[Array, Array]:
         y = operator(*primals, **params)
-        return y, derivative.bind(*tangents, y, **params)
+        return y, derivative.bind(tangents[0], y, *primals[1:], **params)
 
-    operator = define(name, shape_rule=shapes.value, candidates=value, jvp=jvp)
+    operator = define(name, shape_rule=shapes.value, candidates=value, jvp=jvp, batched=(0,))
     return operator
 
 

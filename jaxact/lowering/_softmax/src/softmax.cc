@@ -283,17 +283,16 @@ void run_short_rows(const Op& op, const T* const* data, T* out, Index length, Ra
 template <class T, class Op>
 void plan_rows(Attributes& attributes, Plan& plan) {
   const Index rows = attributes.integer("rows"), length = attributes.integer("length");
-  const Op op{
-      .log = attributes.flag("log"),
-      .inverse_temperature = static_cast<float>(1 / attributes.real("temperature")),
-  };
+  const bool log = attributes.flag("log");
   const Index elements = product({rows, length});
   std::array<Operand<T>, Op::kOperands> operands;
   for (Operand<T>& operand : operands) operand = plan.operand<T>(elements);
+  const auto scale = plan.operand<float>(1);
   const auto result = plan.result<T>(elements);
 
   // An exponential costs about as much again as moving its value.
   plan.add_stage(task_count(rows, 2 * elements), [=](const Task& task) {
+    const Op op{.log = log, .inverse_temperature = *task[scale]};
     const Range own = task.share(rows);
     const T* data[Op::kOperands];
     if (length <= ShortRows::kLongest) {
@@ -308,14 +307,14 @@ void plan_rows(Attributes& attributes, Plan& plan) {
   });
 }
 
-// x -> y
+// (x, scale) -> y
 void plan_softmax(Attributes& attributes, Plan& plan) {
   with_element_type(attributes,
                     [&](auto element) { plan_rows<decltype(element), Forward>(attributes, plan); });
 }
 
 const Kernel kSoftmax("softmax", plan_softmax);
-// (dy, y) -> dx, in float32
+// (dy, y, scale) -> dx, in float32
 const Kernel kSoftmaxGrad("softmax_grad", plan_rows<float, Gradient>);
 
 }  // namespace
