@@ -49,7 +49,7 @@ void pack_narrow(const Layer& l, bool transposed, const float* kernel, const Pan
 }
 
 // A long sum is taken in passes of this many terms, which bounds the growth of its rounding error.
-constexpr Index kPassTerms = 1152;
+constexpr Index kPassTerms = 576;
 
 // What a block's outputs sum.
 struct TermLists {

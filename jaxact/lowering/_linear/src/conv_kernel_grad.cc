@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "_native/src/sums.h"
 #include "blocks.h"
 
 namespace jaxact {
@@ -59,11 +60,12 @@ void pack_x(const float* x, const Block& block, List<Index>& sources, float* to)
 }
 
 // A small kernel is summed in several copies, each over a share of the pixels, of at least two
-// blocks. A large one is split into patches.
+// blocks. A large one is split into patches, and has only the copies that keep its sums short.
 Index share_count(const Layer& layer, Index block_pixels, Index tasks) {
   constexpr Index kMostCopiedWeights = Index{1} << 19;  // More cost too much to add up.
   const Index most = layer.windows.dst_pixels / (2 * block_pixels);
-  return std::clamp<Index>(std::min(kMostCopiedWeights / layer.weights, most), 1, tasks);
+  const Index least = ceil_div(layer.windows.dst_pixels, kLongestRun * Block::kMostPixels);
+  return std::max(least, std::min({kMostCopiedWeights / layer.weights, most, tasks}));
 }
 
 class KernelGradient {
@@ -213,14 +215,19 @@ void plan_conv_kernel_grad(Attributes& attributes, Plan& plan) {
     const Index share = task.index % shares;
     gradient->accumulate(task, share, task.index / shares, sums(task, share));
   });
-  plan.add_stage(task_count(weights, (shares - 1) * weights), [=](const Task& task) {
-    const Range own = task.share(weights);
-    float* total = task[result];
-    for (Index share = 1; share < shares; ++share) {
-      const float* part = sums(task, share);
-      for (Index i = own.start; i < own.stop; ++i) total[i] += part[i];
-    }
-  });
+  if (shares > 1) {
+    plan.add_stage(task_count(weights, (shares - 1) * weights), [=](const Task& task) {
+      const Range own = task.share(weights);
+      for_each_tile<kLanes, 1>(own.size(), [&](auto lanes, Index i) {
+        constexpr int N = decltype(lanes)::value;
+        Doubles<N> total{};
+        for (Index share = 0; share < shares; ++share) {
+          total += Doubles<N>::from(load<N>(sums(task, share) + own.start + i));
+        }
+        store(task[result] + own.start + i, total.rounded());
+      });
+    });
+  }
   // Rounding the parts up can almost double the tasks.
   plan.most_workers = 2 * gradient->tasks - 1;
 }

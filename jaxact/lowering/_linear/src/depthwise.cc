@@ -19,12 +19,12 @@ struct Depthwise {
 
   void operator()(const Strip& strip, Traversal& walk) const {
     if constexpr (N == kLanes) {
-      if (strip.count >= kLeastSlide && strip.taps_per_row > 1 && walk.tap_spacing == 1 &&
-          walk.src_step <= 2) {
+      if (strip.count >= kLeastSlide && strip.taps_per_row > 1 &&
+          strip.taps_per_row <= kLongestRun && walk.tap_spacing == 1 && walk.src_step <= 2) {
         return walk.src_step == 1 ? slide<1>(strip, walk) : slide<2>(strip, walk);
       }
     }
-    fold_strip<N, 3>(*this, strip, walk);
+    sum_strip<N, 3>(*this, strip, walk);
   }
 
   // Where neighbouring windows overlap, an input that is loaded once serves several outputs. The
@@ -49,11 +49,18 @@ struct Depthwise {
     const Tap *taps = strip.taps.begin(), *end = strip.taps.end();
     const Index tap_stride = taps == end ? 0 : (taps[1].number - taps[0].number) * pitch;
     const float *weights = kernel, *biases = bias;
+    Floats<N> earlier[P] = {};  // The total of the finished runs, where a window has several.
     for_each_vector<N>(pitch, [&](Index c) JAXACT_INLINE {
       walk.advance(P * N);
       Floats<N> sums[P];
       unroll<P>([&](int p) JAXACT_INLINE { sums[p] = load<N>(biases + c); });
+      const Tap* run = taps;
       for (const Tap* row = taps; row != end; row += per_row) {
+        if (__builtin_expect(row + per_row - run > kLongestRun, false)) {
+          unroll<P>([&](int p)
+                        JAXACT_INLINE { earlier[p] += std::exchange(sums[p], Floats<N>{}); });
+          run = row;
+        }
         for_each_tile<Stride == 1 ? 7 : 4, Stride == 1 ? 5 : 4, 3, 2, 1>(
             per_row, [&](auto size, Index tap) JAXACT_INLINE {
               constexpr int K = decltype(size)::value;
@@ -70,6 +77,9 @@ struct Depthwise {
                 });
               });
             });
+      }
+      if (run != taps) {
+        unroll<P>([&](int p) JAXACT_INLINE { sums[p] += std::exchange(earlier[p], Floats<N>{}); });
       }
       T* output = y + c;
       unroll<P>([&](int p) JAXACT_INLINE {
@@ -99,7 +109,7 @@ struct NarrowGroups {
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
 
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 2>(*this, strip, walk);
+    sum_strip<N, 2>(*this, strip, walk);
   }
 
   const float *src, *kernel, *bias;

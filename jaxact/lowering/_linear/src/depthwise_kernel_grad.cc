@@ -40,14 +40,16 @@ __attribute__((noinline)) void add_tap_products(const T* x, Index x_stride, cons
 }
 
 // Each part of the pixels has its own sums. More parts mean shorter, more accurate sums.
-Index part_count(const Strips& strips, Index sums) {
+Index part_count(const Strips& strips, Index sums, Index block_pixels) {
   // A part has to repay clearing its sums and adding them up, which all together stay in a cache.
   constexpr Index kProductsPerPart = Index{1} << 19, kLeastPixels = 32;
   constexpr Index kMostSums = Index{1} << 20, kMostParts = 4096;
   const Index pixels = strips.windows().dst_pixels;
   const Index most =
       std::min({strips.pieces(), pixels / kLeastPixels, kMostSums / sums, kMostParts});
-  return std::max<Index>(1, std::min(product({pixels, sums}) / kProductsPerPart, most));
+  const Index wanted =
+      std::max(product({pixels, sums}) / kProductsPerPart, pixels / (kLongestRun * block_pixels));
+  return std::max<Index>(1, std::min(wanted, most));
 }
 
 // So many pixels at a time that their inputs stay in the L1 cache between taps. Fewer than the
@@ -65,10 +67,10 @@ void plan_products(const Windows& windows, Index channels, Plan& plan) {
   const auto gradient = plan.result<float>(product({rows, channels}));
   const Strips strips(windows, channels, plan);
   const Index width = round_up(channels, N), size = product({rows, width});
-  const Index parts = part_count(strips, product({rows, channels}));
+  const Index block = pixels_per_block(channels), step = windows.w.src_step;
+  const Index parts = part_count(strips, product({rows, channels}), block);
   const Index reserved = product({parts, rows, round_up(channels, kMostLanes)});
   const auto partial = plan.shared_scratch<float>(reserved);
-  const Index block = pixels_per_block(channels), step = windows.w.src_step;
 
   plan.add_stage(parts, [=](const Task& task) {
     float* sums = task[partial] + task.index * size;
@@ -100,7 +102,7 @@ void plan_products(const Windows& windows, Index channels, Plan& plan) {
         for (Index part = 0; part < parts; ++part) {
           total += Doubles<N>::from(load<N>(sums + part * size));
         }
-        for (int i = 0; i < N; ++i) task[gradient][row * channels + c + i] = total[i];
+        store(task[gradient] + row * channels + c, total.rounded());
         sums += N;
       });
     }

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "_native/src/simd.h"
+#include "_native/src/sums.h"
 
 namespace jaxact {
 namespace {
@@ -95,8 +95,10 @@ void respond(const Response& r, const Block& block, T* memory) {
   }
 }
 
-// Whether the block's squares or their powers could leave float32's range, which is rare.
+// Whether the window is too long for a float32 sum, or the block's squares or their powers could
+// leave float32's range. Both are rare.
 bool needs_doubles(const Response& r, const Block& block) {
+  if (r.before + r.after >= kLongestRun) return true;
   constexpr float kLarge = 0x1p16f;
   int large = 0;
   const Index stop = (block.rows - 1) * r.channels + block.read.stop;

@@ -1,7 +1,7 @@
 // The loop shared by operators that treat each channel alone: depthwise convolution and pooling.
 #pragma once
 
-#include "simd.h"
+#include "sums.h"
 #include "windows.h"
 
 namespace jaxact {
@@ -45,8 +45,8 @@ struct Traversal {
 //   State start(channel)
 //   add(State&, Place input, tap)
 //   finish(State, Place output)
-// and is given a window's taps from the last to the first.
-template <int N, int P, class Op>
+// and is given a window's taps from the last to the first. `InRuns` is for states that are sums.
+template <int N, int P, bool InRuns, class Op>
 __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Index first,
                                            Traversal& walk) {
   const Index channels = walk.channels, src_step = walk.src_step, dst_step = walk.dst_step;
@@ -60,16 +60,31 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
     for_each_vectors<N>(channels, [&](auto vectors, Index c) JAXACT_INLINE {
       constexpr int V = decltype(vectors)::value;
       walk.advance(V * P * N);
-      decltype(op.start(c)) states[V * P];
+      using State = decltype(op.start(c));
+      State states[V * P];
       unroll<V * P>([&](int i) JAXACT_INLINE { states[i] = op.start(c + i / P * N); });
-      for (const Tap* tap = end; tap != taps;) {
-        --tap;
-        const Index pixel = in.pixel + tap->pixel, offset = in.offset + tap->pixel * channels + c;
-        unroll<V * P>([&](int i) JAXACT_INLINE {
-          const int p = i % P, lane = i / P * N;
-          op.add(states[i], {pixel + p * src_step, c + lane, offset + p * src_stride + lane},
-                 tap->number);
-        });
+      auto add_taps = [&](const Tap* tap, const Tap* last) JAXACT_INLINE {
+        while (tap != last) {
+          --tap;
+          const Index pixel = in.pixel + tap->pixel, offset = in.offset + tap->pixel * channels + c;
+          unroll<V * P>([&](int i) JAXACT_INLINE {
+            const int p = i % P, lane = i / P * N;
+            op.add(states[i], {pixel + p * src_step, c + lane, offset + p * src_stride + lane},
+                   tap->number);
+          });
+        }
+      };
+      if constexpr (InRuns) {
+        State totals[V * P] = {};
+        for (const Tap* tap = end; tap != taps;) {
+          const Tap* last = tap - std::min<Index>(tap - taps, kLongestRun);
+          add_taps(std::exchange(tap, last), last);
+          unroll<V * P>([&](int i)
+                            JAXACT_INLINE { totals[i] += std::exchange(states[i], State{}); });
+        }
+        std::copy_n(totals, V * P, states);
+      } else {
+        add_taps(end, taps);
       }
       unroll<V * P>([&](int i) JAXACT_INLINE {
         const int p = i / V, lane = i % V * N;
@@ -88,8 +103,16 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
 // Registers must hold four of the `Op`'s states for each of `P` pixels.
 template <int N, int P, class Op>
 void fold_strip(const Op& op, const Strip& strip, Traversal& walk) {
-  const Index done = fold_tiles<N, P>(op, strip, 0, walk);
-  if (done < strip.count) fold_tiles<N, 1>(op, strip, done, walk);
+  const Index done = fold_tiles<N, P, false>(op, strip, 0, walk);
+  if (done < strip.count) fold_tiles<N, 1, false>(op, strip, done, walk);
+}
+
+// `fold_strip` for an `Op` whose state is a sum.
+template <int N, int P, class Op>
+void sum_strip(const Op& op, const Strip& strip, Traversal& walk) {
+  if (strip.taps.size() <= kLongestRun) return fold_strip<N, P>(op, strip, walk);
+  const Index done = fold_tiles<N, P, true>(op, strip, 0, walk);
+  if (done < strip.count) fold_tiles<N, 1, true>(op, strip, done, walk);
 }
 
 // Adds the stage that calls `op(strip, walk)` on every strip, with `make_op(lanes, task)`'s op.

@@ -9,6 +9,10 @@ namespace jaxact {
 // error whatever its length, and converts seldom.
 inline constexpr Index kBurst = 16;
 
+// A sum that stays in float32 is taken in runs of this many terms, which are then added up. Each
+// term that is added in turn can move a sum by 1e-8 of its size, all in one direction.
+inline constexpr Index kLongestRun = 256;
+
 // Sums down many columns at once take shorter bursts of rows, so that the next burst can be fetched
 // without evicting this one.
 inline Index rows_per_burst(Index columns) {
@@ -39,6 +43,13 @@ struct Doubles {
     high += b.high;
   }
   JAXACT_INLINE double operator[](int i) const { return i < kHalf ? low[i] : high[i - kHalf]; }
+  JAXACT_INLINE Floats<N> rounded() const {
+    if constexpr (N == 1) {
+      return splat<1>(static_cast<float>(low[0]));
+    } else {
+      return __builtin_convertvector(bit_cast<Vector<double, N>>(*this), Floats<N>);
+    }
+  }
   JAXACT_INLINE double sum() const {
     auto both = low + high;
     double total = 0;

@@ -64,7 +64,7 @@ struct MaxGradient {
   }
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 2>(*this, strip, walk);
+    sum_strip<N, 2>(*this, strip, walk);
   }
 
   const T* src;

@@ -11,12 +11,17 @@ struct GuardedSum {
   // A second sum, scaled down by more than any window's size, stands in where the first overflows.
   static constexpr float kScale = 0x1p-32f;
   struct State {
+    JAXACT_INLINE void operator+=(const State& other) {
+      plain += other.plain;
+      scaled += other.scaled;
+    }
+
     Floats<N> plain, scaled;
   };
   JAXACT_INLINE State start(Index) const { return {Floats<N>{}, Floats<N>{}}; }
   JAXACT_INLINE void add(State& sum, Place in, Index) const {
     const Floats<N> value = load<N>(src + in.offset);
-    sum = {sum.plain + value, sum.scaled + value * kScale};
+    sum += {value, value * kScale};
   }
   JAXACT_INLINE void finish(State sum, Place out) const {
     const auto finite = sum.plain - sum.plain == 0;
@@ -40,7 +45,7 @@ struct Sum {
   }
 
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 2>(*this, strip, walk);
+    sum_strip<N, 2>(*this, strip, walk);
     const T* results = dst + (strip.dst_image + strip.dst) * walk.channels;
     Ints<N> suspect{};
     for_each_vector<N>(strip.count * walk.channels, [&](Index i) JAXACT_INLINE {
@@ -48,7 +53,7 @@ struct Sum {
       suspect |= value - value != 0;
     });
     if (any_lane<N>(suspect))
-      fold_tiles<N, 1>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
+      fold_tiles<N, 1, true>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
   }
 
   const T* src;
@@ -64,7 +69,7 @@ struct SumGradient {
   }
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 2>(*this, strip, walk);
+    sum_strip<N, 2>(*this, strip, walk);
   }
 
   const T* src;
