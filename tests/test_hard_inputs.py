@@ -230,6 +230,7 @@ def test_lrn_s_gradient_keeps_no_copy_for_each_tap(lowering):
         ([0, 0], 2, 0, [0, 0]),
         ([0, 9], 0.5, 9, [0, 1]),
         ([-2, 1], 300, 2, [-1, 0]),
+        ([-2, 1], 1e30, 2, [-1, 0]),
     ],
 )
 def test_lp_pool(x, p, norm, gradient):

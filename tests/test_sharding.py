@@ -16,7 +16,7 @@ from harness import (
     with_gradients,
 )
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from operators import OPERATORS, TYPICAL, values
+from operators import OPERATORS, TYPICAL, Sample, values
 from references import normalization
 
 import jaxact
@@ -105,6 +105,37 @@ def test_any_other_axis_may_be_sharded_explicitly(sample):
     with jax.set_mesh(mesh):
         gradients = quick_jit(jax.grad(loss))(arrays)
     assert_close(gradients, expected(sample)[1])
+
+
+@pytest.mark.parametrize(
+    "name, kernel, options",
+    [
+        ("conv", (3, 3, 2, 3), {}),
+        ("conv", (3, 3, 2, 3), {"stride": 2}),
+        ("conv", (3, 3, 1, 2), {"groups": 2}),
+        ("conv_transpose", (3, 3, 1, 2), {"stride": 2, "padding": "SAME"}),
+        ("avg_pool", None, {"window": (3, 3), "stride": 1}),
+        ("max_pool", None, {"window": (3, 3), "stride": 2}),
+        ("lp_pool", None, {"window": (3, 3), "stride": 1}),
+    ],
+)
+@either_mode
+def test_a_sharded_spatial_axis_exchanges_a_halo(name, kernel, options, mode):
+    shapes = [(1, 16, 2, 2), kernel] if kernel else [(1, 16, 2, 2)]
+    sample, mesh = (
+        Sample(OPERATORS[name], name, shapes, {"padding": 1, **options}),
+        make_mesh(mode),
+    )
+    arrays = place(mesh, sample.arrays(np.float32), [P(None, "batch"), P()][: len(shapes)])
+    # Explicit sharding gathers a result whose length has changed.
+    gathers = mode == AxisType.Explicit and options.get("stride", 1) > 1
+    args = arrays, place(mesh, cotangents(sample), [P() if gathers else P(None, "batch")])
+    for setting in "auto", "portable":
+        with jax.set_mesh(mesh), jaxact.implementation(setting):
+            compiled = quick_jit(with_gradients(sample)).lower(*args).compile()
+        assert_close(compiled(*args), expected(sample))
+        assert "collective-permute" in compiled.as_text()
+        assert gathers or "all-gather" not in compiled.as_text()
 
 
 @pytest.mark.parametrize("name", ["dense", "conv", "max_pool", "layer_norm", "leaky_relu"])

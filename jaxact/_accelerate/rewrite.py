@@ -6,6 +6,7 @@ context, such as the mesh of a `shard_map`. No stand-in outlives the evaluation.
 own derivative rules, and kernels such as Pallas's, are deliberately not entered.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from jax.stages import Wrapped
 from jaxact import _compat
 from jaxact._accelerate import activations, windows
 from jaxact.primitives._core.avals import shard_like
+from jaxact.shapes._core.limits import LimitError
 
 # A rule takes an equation and its operands. It returns the result, or None to leave it to JAX.
 _RULES: dict[Primitive, Callable[..., Array | None]] = {
@@ -55,8 +57,9 @@ class _StandIn(Primitive):
     def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
         equation = self._equation
         rule = _rule(equation)
-        if rule is not None and (result := rule(equation, *operands)) is not None:
-            return [_conform(result, equation.outvars[0].aval)]
+        with contextlib.suppress(LimitError):  # JAX has no such limits.
+            if rule is not None and (result := rule(equation, *operands)) is not None:
+                return [_conform(result, equation.outvars[0].aval)]
         primitive, params = equation.primitive, dict(equation.params)
         for key in _compat.BODY_PARAMETERS.get(primitive.name, ()):
             # shard_map evaluates its body afresh when it is bound, under its own mesh.

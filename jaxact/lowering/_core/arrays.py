@@ -55,6 +55,41 @@ def pad_spatial(
     )
 
 
+def slice_spatial(x: Array, starts: Sequence[int | Array], sizes: Shape, strides: Shape) -> Array:
+    """`sizes` entries of each spatial axis, `strides` apart, from a start that may be traced."""
+    offsets: list[int | Array] = [0] * x.ndim
+    spans, firsts, stops, steps = list(x.shape), [0] * x.ndim, list(x.shape), [1] * x.ndim
+    axes = range(x.ndim - len(starts) - 1, x.ndim - 1)
+    for axis, start, size, stride in zip(axes, starts, sizes, strides, strict=True):
+        span = (size - 1) * stride + 1
+        if isinstance(start, Array):
+            offsets[axis], spans[axis], start = start, span, 0
+        firsts[axis], stops[axis], steps[axis] = start, start + span, stride
+    if any(isinstance(offset, Array) for offset in offsets):
+        x = lax.dynamic_slice(x, _of_one_type(offsets), spans, allow_negative_indices=False)
+    return lax.slice(x, firsts, stops, steps)
+
+
+def update_spatial(x: Array, part: Array, starts: Sequence[int | Array]) -> Array:
+    """`x`, with `part` written at `starts` along the spatial axes."""
+    indices = [*[0] * (x.ndim - len(starts) - 1), *starts, 0]
+    return lax.dynamic_update_slice(x, part, _of_one_type(indices), allow_negative_indices=False)
+
+
+def _of_one_type(indices: Sequence[int | Array]) -> list[Array]:
+    dtype = jnp.result_type(*indices)
+    return [jnp.asarray(index, dtype) for index in indices]
+
+
+def add_spatial(x: Array, part: Array, starts: Sequence[int | Array]) -> Array:
+    """`x`, with `part` added at `starts` along the spatial axes."""
+    sizes, full = (a.shape[-len(starts) - 1 : -1] for a in (part, x))
+    if any(isinstance(start, Array) for start in starts):
+        return update_spatial(x, slice_spatial(x, starts, sizes, (1,) * len(sizes)) + part, starts)
+    sides = zip(starts, sizes, full, strict=True)
+    return x + pad_spatial(part, [(start, n - size - start) for start, size, n in sides])
+
+
 def power_of_two_above(x: Array) -> Array:
     """The least power of two above `x >= 0`, clamped so that it and its inverse are normal."""
     info = jnp.finfo(x.dtype)

@@ -7,6 +7,7 @@ import itertools
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import pad_spatial
@@ -33,14 +34,14 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
     def phase(residues: tuple[int, ...]) -> Array:
         taps, spacing, padding = [], [], []
         for residue, axis in zip(residues, geometry.axes, strict=True):
-            offsets = [k * axis.dilation - residue - axis.low for k in range(axis.window)]
-            met = [k for k, offset in enumerate(offsets) if offset % axis.stride == 0]
-            if not met:
+            offsets = np.arange(axis.window) * axis.dilation - residue - axis.low
+            met = np.flatnonzero(offsets % axis.stride == 0)
+            if not met.size:
                 return jnp.zeros((*batch, *blocks, channels), dy.dtype)
             common = math.gcd(axis.stride, axis.dilation)
-            taps.append(slice(met[-1], None, -(axis.stride // common)))
+            taps.append(slice(int(met[-1]), None, -(axis.stride // common)))
             spacing.append(axis.dilation // common)
-            padding.append((offsets[met[-1]] // axis.stride, 0))
+            padding.append((int(offsets[met[-1]]) // axis.stride, 0))
         part = kernel[tuple(taps)]
         plain = Geometry(
             inputs=geometry.outputs,
@@ -52,7 +53,7 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
         )
         # The padding may be negative by more than dy's size, which a convolution's own may not.
         padded = pad_spatial(dy, plain.exact_padding)
-        return lax_conv(padded, part, layer._replace(geometry=plain.without_padding(padded.shape)))
+        return lax_conv(padded, part, layer._replace(geometry=plain.without_padding(plain.covered)))
 
     phases = jnp.stack([phase(r) for r in itertools.product(*map(range, stride))], axis=-2)
     phases = phases.reshape(*batch, *blocks, *stride, channels)

@@ -1,17 +1,23 @@
 """Dense and convolution, and their two gradients, as sums over the window's taps."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxact.lowering._core import taps
-from jaxact.lowering._core.arrays import pad_spatial, to_rank, widen
+from jaxact.lowering._core import loops, taps
+from jaxact.lowering._core.arrays import add_spatial, pad_spatial, to_rank, widen
 from jaxact.lowering._linear.groups import flatten_taps, merge_groups, split_groups, swap_channels
 from jaxact.shapes._core.dtypes import accumulator_type
-from jaxact.shapes._core.sizes import is_empty
+from jaxact.shapes._core.geometry import WindowAxis
+from jaxact.shapes._core.sizes import Dim, is_empty, known_less
 from jaxact.shapes._linear import Layer
+
+# From this many entries on, XLA computes a product of two matrices in blocks.
+_LEAST_BLOCKED_ENTRIES = 16
 
 
 def matmul(x: Array, matrix: Array, layer: Layer) -> Array:
@@ -31,11 +37,22 @@ def outer_sum(x: Array, dy: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by its matrix."""
     groups, precision, wide = layer.groups, layer.precision, accumulator_type(x.dtype)
     rows, group = tuple(range(x.ndim - 1)), (x.ndim - 1,)
+    if _is_summed_in_one_run(x, dy, groups):
+        x, dy = (split_groups(widen(a), groups) for a in (x, dy))
+        terms = jnp.swapaxes(x, -1, -2)[..., None] * dy[..., None, :, :]
+        return merge_groups(terms.sum(rows, promote_integers=False))
     if groups == 1:
         return lax.dot_general(x, dy, ((rows, rows), ((), ())), precision, wide)
     x, dy = split_groups(x, groups), split_groups(dy, groups)
     blocks = lax.dot_general(x, dy, ((rows, rows), (group, group)), precision, wide)
     return merge_groups(jnp.swapaxes(blocks, 0, 1))
+
+
+def _is_summed_in_one_run(x: Array, dy: Array, groups: int) -> bool:
+    """Whether XLA's product would drift: on CPU it adds up a thin one's rows one after another."""
+    rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1] // groups, dy.shape[-1] // groups
+    is_thin = 1 in (inputs, outputs) or known_less(inputs * outputs, _LEAST_BLOCKED_ENTRIES)
+    return is_thin and known_less(loops.LONGEST_RUN, rows)
 
 
 def transposed_matmul(dy: Array, kernel: Array, layer: Layer) -> Array:
@@ -49,10 +66,11 @@ def forward(x: Array, kernel: Array, layer: Layer) -> Array:
     if is_empty(x.shape):
         return zeros
 
-    def add_tap(y: Array, tap: taps.Index, patch: Array) -> Array:
+    def add_tap(y: Array, tap: loops.Index, patch: Array) -> Array:
         return y + matmul(patch, matrices[tap], layer)
 
-    return taps.fold_taps(add_tap, zeros, [taps.Padded(x, 0)], geometry, taps.rolled)
+    inputs = [taps.Padded(x, 0)]
+    return taps.fold_taps(add_tap, zeros, inputs, geometry, loops.rolled, loops.accumulate)
 
 
 def data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
@@ -61,35 +79,56 @@ def data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
     if is_empty(dy.shape):
         return jnp.zeros((*batch, *geometry.inputs, channels), dy.dtype)
 
-    def add_tap(tap: Array, dx: Array) -> Array:
-        # Zeros go in between the products, never into them.
-        gaps = [stride - 1 for stride in geometry.stride]
-        product = pad_spatial(matmul(dy, matrices[tap], layer), [(0, 0)] * geometry.rank, gaps=gaps)
-        index = jnp.unravel_index(tap, geometry.window)
-        offsets = [k * d for k, d in zip(index, geometry.dilation, strict=True)]
-        starts = [*[0 * tap] * len(batch), *offsets, 0 * tap]
-        old = lax.dynamic_slice(dx, starts, product.shape, allow_negative_indices=False)
-        return lax.dynamic_update_slice(dx, old + product, starts, allow_negative_indices=False)
+    splits = [_Blocks.of(axis) for axis in geometry.axes]
+    written = tuple(size for count in geometry.outputs for size in (count, 1))
 
-    padding = geometry.exact_padding
-    padded = [n + sum(pair) for n, pair in zip(geometry.inputs, padding, strict=True)]
-    dx = lax.fori_loop(0, geometry.taps, add_tap, jnp.zeros((*batch, *padded, channels), dy.dtype))
-    return pad_spatial(dx, [(-low, -high) for low, high in padding])
+    def add_tap(dx: Array, index: list[loops.Index]) -> Array:
+        product = matmul(dy, matrices[taps.tap_number(index, geometry.window)], layer)
+        starts = [i for k, split in zip(index, splits, strict=True) for i in split.start(k)]
+        return add_spatial(dx, product.reshape(*batch, *written, channels), starts)
+
+    shape = [size for split in splits for size in (split.total, split.axis.stride)]
+    zeros = jnp.zeros((*batch, *shape, channels), dy.dtype)
+    dx = loops.accumulate(add_tap, zeros, geometry.window, loops.rolled)
+    cuts = [(-split.lead, split.lead + split.own - split.total) for split in splits]
+    dx = pad_spatial(dx, [pair for cut in cuts for pair in (cut, (0, 0))])
+    dx = dx.reshape(*batch, *(split.own * split.axis.stride for split in splits), channels)
+    return lax.slice(dx, (0,) * dx.ndim, (*batch, *geometry.inputs, channels))
+
+
+class _Blocks(NamedTuple):
+    """A padded input axis as (block, phase of the stride). A tap writes to one phase only."""
+
+    axis: WindowAxis
+    lead: Dim  # The blocks before the input's first entry, which starts one.
+    own: Dim  # Those that hold the input.
+    total: Dim  # All that any tap writes to.
+
+    @classmethod
+    def of(cls, axis: WindowAxis) -> "_Blocks":
+        lead = -(-axis.low // axis.stride)
+        last_shift = ((axis.window - 1) * axis.dilation - axis.low) // axis.stride
+        return cls(axis, lead, -(-axis.inputs // axis.stride), lead + last_shift + axis.outputs)
+
+    def start(self, k: loops.Index) -> tuple[loops.Index, loops.Index]:
+        """The block and the phase that tap `k` of the first window writes to."""
+        position = k * self.axis.dilation + (self.lead * self.axis.stride - self.axis.low)
+        return position // self.axis.stride, position % self.axis.stride
 
 
 def kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
-    return tap_by_tap(lambda patch: outer_sum(patch, dy, layer), x, dy, layer, taps.rolled)
+    return tap_by_tap(lambda patch: outer_sum(patch, dy, layer), x, dy, layer, loops.rolled)
 
 
 def tap_by_tap(
-    per_tap: Callable[[Array], Array], x: Array, dy: Array, layer: Layer, unroll: taps.Unroll
+    per_tap: Callable[[Array], Array], x: Array, dy: Array, layer: Layer, unroll: loops.Unroll
 ) -> Array:
     """A kernel's gradient, where `per_tap` gives one tap's matrix from the inputs that it reads."""
     geometry, matrix = layer.geometry, (x.shape[-1] // layer.groups, dy.shape[-1])
     if is_empty(x.shape) or is_empty(dy.shape):
         return jnp.zeros((*geometry.window, *matrix), x.dtype)
 
-    def set_tap(dw: Array, tap: taps.Index, patch: Array) -> Array:
+    def set_tap(dw: Array, tap: loops.Index, patch: Array) -> Array:
         return lax.dynamic_update_index_in_dim(dw, per_tap(patch), tap, 0)
 
     zeros = jnp.zeros((geometry.taps, *matrix), accumulator_type(x.dtype))

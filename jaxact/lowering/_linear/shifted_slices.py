@@ -5,9 +5,10 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact.lowering._core import taps
+from jaxact.lowering._core import loops, taps
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Target, overruled
+from jaxact.lowering._core.transposed import sum_windows
 from jaxact.lowering._linear import portable
 from jaxact.lowering._linear.groups import flatten_taps, repeat_channels, sum_channels
 from jaxact.lowering._linear.products import Product, keeping_half, widening
@@ -15,29 +16,29 @@ from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._linear import Layer
 
 
-def _forward(x: Array, kernel: Array, layer: Layer, unroll: taps.Unroll) -> Array:
-    weights = flatten_taps(widen(kernel))
+def _forward(x: Array, kernel: Array, layer: Layer, unroll: loops.Unroll) -> Array:
+    weights = flatten_taps(widen(kernel))[:, 0]
     x = repeat_channels(x, kernel.shape[-1])
 
-    def add_tap(y: Array, tap: taps.Index, patch: Array) -> Array:
-        return y + widen(patch) * to_rank(weights[tap], y.ndim)
+    def term(tap: loops.Index, patch: Array) -> Array:
+        return widen(patch) * to_rank(weights[tap], patch.ndim)
 
     zeros = jnp.zeros(layer.geometry.output_shape(x.shape), weights.dtype)
-    return taps.fold_taps(add_tap, zeros, [taps.Padded(x, 0)], layer.geometry, unroll)
+    return taps.sum_taps(term, zeros, [taps.Padded(x, 0)], [], layer.geometry, unroll)
 
 
-def _data_gradient(dy: Array, kernel: Array, layer: Layer, unroll: taps.Unroll) -> Array:
+def _data_gradient(dy: Array, kernel: Array, layer: Layer, unroll: loops.Unroll) -> Array:
     weights = flatten_taps(widen(kernel))[:, 0]
 
     def term(tap: Array, value: Array, inside: Array) -> Array:
-        return jnp.where(inside, widen(value) * weights[tap[..., 0]], 0)
+        return jnp.where(inside, widen(value) * to_rank(weights[tap], value.ndim), 0)
 
     operands = [taps.Padded(dy, 0), taps.inside(layer.geometry.outputs, dy.ndim)]
-    dx = taps.gather_windows(term, operands, layer.geometry, weights.dtype, unroll)
+    dx = sum_windows(term, [], operands, layer.geometry, weights.dtype, unroll)
     return sum_channels(dx, layer.groups)
 
 
-def _kernel_gradient(x: Array, dy: Array, layer: Layer, unroll: taps.Unroll) -> Array:
+def _kernel_gradient(x: Array, dy: Array, layer: Layer, unroll: loops.Unroll) -> Array:
     def per_tap(patch: Array) -> Array:
         return (widen(patch) * widen(dy)).sum(range(dy.ndim - 1), promote_integers=False)[None]
 
@@ -60,9 +61,9 @@ def _on_gpu(product: Product) -> Candidate:
     return Candidate("unrolled_slices", keeping_half(product), GPU, _declines)
 
 
-CPU_FORWARD = _on_cpu(partial(_forward, unroll=taps.by_rows))
-CPU_DATA_GRADIENT = _on_cpu(partial(_data_gradient, unroll=taps.by_rows))
-CPU_KERNEL_GRADIENT = _on_cpu(partial(_kernel_gradient, unroll=taps.rolled))
-GPU_FORWARD = _on_gpu(partial(_forward, unroll=taps.unrolled))
-GPU_DATA_GRADIENT = _on_gpu(partial(_data_gradient, unroll=taps.unrolled))
-GPU_KERNEL_GRADIENT = _on_gpu(partial(_kernel_gradient, unroll=taps.unrolled))
+CPU_FORWARD = _on_cpu(partial(_forward, unroll=loops.by_rows))
+CPU_DATA_GRADIENT = _on_cpu(partial(_data_gradient, unroll=loops.by_rows))
+CPU_KERNEL_GRADIENT = _on_cpu(partial(_kernel_gradient, unroll=loops.rolled))
+GPU_FORWARD = _on_gpu(partial(_forward, unroll=loops.unrolled))
+GPU_DATA_GRADIENT = _on_gpu(partial(_data_gradient, unroll=loops.unrolled))
+GPU_KERNEL_GRADIENT = _on_gpu(partial(_kernel_gradient, unroll=loops.unrolled))

@@ -1,11 +1,9 @@
 """Local response normalisation along the last axis."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._core import taps
+from jaxact.lowering._core import loops, taps
 from jaxact.lowering._core.arrays import power_of_two_above, widen
 from jaxact.shapes._lrn import window_geometry
 
@@ -15,21 +13,21 @@ def lrn(x: Array, *, size: int, alpha: float, beta: float, k: float) -> Array:
     window = window_geometry(x.shape[-1], size)
     wide = widen(x)[..., None]
 
-    def fold(combine: Callable[[Array, Array], Array], operand: Array) -> Array:
-        return taps.fold_taps(
-            lambda total, _, value: combine(total, value),
-            jnp.zeros_like(operand),
-            [taps.Padded(operand, 0)],
-            window,
-            taps.unrolled,
-        )
+    def larger(largest: Array, _: loops.Index, value: Array) -> Array:
+        return jnp.maximum(largest, value)
+
+    def square(_: loops.Index, value: Array, factor: Array) -> Array:
+        return jnp.square(value * factor)
 
     # Each term of k + sum((weight * x)**2) is at most scale**2.
     weight = abs(alpha / size) ** 0.5
-    largest = fold(jnp.maximum, jnp.abs(lax.stop_gradient(wide)))
+    zeros, sizes = jnp.zeros_like(wide), taps.Padded(jnp.abs(lax.stop_gradient(wide)), 0)
+    largest = taps.fold_taps(larger, zeros, [sizes], window, loops.unrolled)
     scale = power_of_two_above(jnp.maximum(largest * weight, abs(k) ** 0.5))
     prescale = 1 / scale
-    squares = fold(lambda total, value: total + jnp.square(value * (prescale * weight)), wide)
+    squares = taps.sum_taps(
+        square, zeros, [taps.Padded(wide, 0)], [prescale * weight], window, loops.unrolled
+    )
     base = k * prescale * prescale + (squares if alpha >= 0 else -squares)
     half = _power(scale, -beta)
     return (wide * half * _power(base, -beta) * half)[..., 0].astype(x.dtype)

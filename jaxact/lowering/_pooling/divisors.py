@@ -1,7 +1,10 @@
-"""What a sum pool divides each window's sum by."""
+"""What an average pool divides each window's sum by.
+
+That is the number of its taps that lie within the input of the geometry `counted`. For an average
+that includes the padding, the padding is part of that input. A plain sum has None.
+"""
 
 from types import ModuleType
-from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,33 +13,26 @@ from jax.typing import DTypeLike
 
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.shapes._core.geometry import Geometry, WindowAxis
-from jaxact.shapes._core.sizes import Dim, is_static
-
-# Nothing, the number of entries of x in the window, or that of those and of the given padding.
-Count: TypeAlias = Literal["none", "inside", "padded"]
+from jaxact.shapes._core.sizes import is_static
 
 
-def divisors(geometry: Geometry, count: Count, dtype: DTypeLike) -> Array:
+def divisors(counted: Geometry, dtype: DTypeLike) -> Array:
     """One for each window, as `(*outputs, 1)`."""
-    total = jnp.ones((*geometry.outputs, 1), jnp.finfo(dtype).dtype)
-    if count != "none":
-        for i, axis in enumerate(geometry.axes):
-            start, stop = axis.low, axis.low + axis.inputs
-            if count == "padded":
-                start, stop = 0, stop + axis.high
-            taps = _taps_between(start, stop, axis, total.dtype)
-            total *= lax.broadcast_in_dim(taps, total.shape, (i,))
+    total = jnp.ones((*counted.outputs, 1), jnp.finfo(dtype).dtype)
+    for i, axis in enumerate(counted.axes):
+        total *= lax.broadcast_in_dim(_taps_within(axis, total.dtype), total.shape, (i,))
     return total.astype(dtype)
 
 
-def divide(total: Array, geometry: Geometry, count: Count) -> Array:
-    if count == "none":
+def divide(total: Array, counted: Geometry | None) -> Array:
+    if counted is None:
         return total
-    return total / to_rank(divisors(geometry, count, total.dtype), total.ndim)
+    return total / to_rank(divisors(counted, total.dtype), total.ndim)
 
 
-def _taps_between(start: Dim, stop: Dim, axis: WindowAxis, dtype: DTypeLike) -> Array:
-    """How many taps of each window lie in `[start, stop)` of the padded axis; at least 1."""
+def _taps_within(axis: WindowAxis, dtype: DTypeLike) -> Array:
+    """How many taps of each window lie within the input; at least 1."""
+    start, stop = axis.low, axis.low + axis.inputs
 
     def count(windows: Array | np.ndarray, xp: ModuleType) -> Array:
         low, high = (

@@ -7,14 +7,13 @@ from jax import Array, lax
 
 from jaxact.lowering._core.dispatch import CPU, Candidate, Target
 from jaxact.lowering._pooling import portable
-from jaxact.lowering._pooling.divisors import Count
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 
 
-def _sum_pool(x: Array, *, geometry: Geometry, count: Count) -> Array:
-    y = portable.plain_sum(x, geometry, count)
-    rescue = partial(portable.rescue_overflow, geometry=geometry, count=count)
+def _sum_pool(x: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
+    y = portable.plain_sum(x, geometry, counted)
+    rescue = partial(portable.rescue_overflow, geometry=geometry, counted=counted)
     return lax.cond(jnp.isfinite(y).all(), lambda _, y: y, rescue, x, y).astype(x.dtype)
 
 

@@ -1,5 +1,6 @@
 """Max and sum pooling through the kernels."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -13,11 +14,11 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.lowering._native.windows import unsupported_window, window_attributes
-from jaxact.lowering._pooling.divisors import Count, divisors
+from jaxact.lowering._pooling.divisors import divisors
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 
-# The kernel adds a window's taps one after another, where XLA sums a tile as a tree.
+# The kernel adds a window's taps in long runs, where XLA sums a tile as a tree.
 _MOST_TAPS_IN_TURN = 1024
 
 
@@ -50,9 +51,15 @@ def _max_gradient(dy: Array, taps: Array, *, geometry: Geometry) -> Array:
     return dx.astype(dy.dtype)
 
 
-def _sum(x: Array, *, geometry: Geometry, count: Count) -> Array:
+def _divisors(geometry: Geometry, counted: Geometry | None) -> Array:
+    if counted is None:
+        return jnp.ones(geometry.outputs, np.float32)
+    return divisors(counted, np.float32)
+
+
+def _sum(x: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
     (data,) = in_kernel_type(x)
-    operands = [data, divisors(geometry, count, np.float32)]
+    operands = [data, _divisors(geometry, counted)]
     result = ShapeDtypeStruct(geometry.output_shape(x.shape), data.dtype)
     (y,) = call_kernel(
         "sum_pool", operands, [result], **_attributes(data, geometry), transposed=False
@@ -60,9 +67,9 @@ def _sum(x: Array, *, geometry: Geometry, count: Count) -> Array:
     return y.astype(x.dtype)
 
 
-def _sum_gradient(dy: Array, *, geometry: Geometry, count: Count) -> Array:
+def _sum_gradient(dy: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
     (data,) = in_kernel_type(dy)
-    operands = [data, 1 / divisors(geometry, count, np.float32)]
+    operands = [data, 1 / _divisors(geometry, counted)]
     result = ShapeDtypeStruct(geometry.input_shape(dy.shape), data.dtype)
     (dx,) = call_kernel(
         "sum_pool", operands, [result], **_attributes(data, geometry), transposed=True
@@ -78,7 +85,9 @@ def _declines(
     return unsupported_type(x.dtype) or unsupported_window(geometry)
 
 
-def _sum_declines(target: Target, x: Shaped, *, geometry: Geometry, count: Count) -> str | None:
+def _sum_declines(
+    target: Target, x: Shaped, *, geometry: Geometry, counted: Geometry | None
+) -> str | None:
     if geometry.is_tiling and geometry.taps > _MOST_TAPS_IN_TURN:
         return "XLA sums a window this large more accurately"
     return _declines(target, x, geometry=geometry)

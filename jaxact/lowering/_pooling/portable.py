@@ -8,24 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxact.lowering._core.arrays import pad_spatial, to_rank, widen
+from jaxact.lowering._core.arrays import pad_spatial, widen
+from jaxact.lowering._core.loops import LONGEST_RUN, Index, Unroll, rolled
 from jaxact.lowering._core.taps import (
-    Index,
     Padded,
-    Unroll,
+    as_data,
     fold_taps,
-    gather_windows,
+    has_few_windows,
     inside,
-    rolled,
+    map_windows,
+    sum_taps,
 )
-from jaxact.lowering._pooling.divisors import Count, divide
+from jaxact.lowering._core.transposed import sum_windows
+from jaxact.lowering._pooling.divisors import divide
 from jaxact.shapes._core.dtypes import accumulator_type, is_float8
-from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._core.geometry import Geometry, WindowAxis
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, is_empty, is_static
 
 # Scaled down by this, the sum of any window is finite.
 _SHRINK = 2.0**-64
+
+# A whole power up to this is computed by multiplying.
+_LARGEST_PRODUCT = 2**10
 
 _Entry = TypeVar("_Entry")
 
@@ -44,7 +49,7 @@ def _reduce_windows(
         # If x is one entry with padding, XLA takes it for the result even where the taps miss it.
         padded = pad_spatial(x, geometry.exact_padding, identity)
         taps = lax.slice(padded, (0,) * x.ndim, padded.shape, full(geometry.dilation, 1))
-        spatial = [x.ndim + axis.dimension for axis in geometry.axes]
+        spatial = [x.ndim + dimension for dimension in geometry.dimensions]
         y = lax.reduce(taps, np.array(identity, x.dtype), combine, spatial)
         return y.reshape(geometry.output_shape(x.shape))
     return lax.reduce_window(
@@ -69,11 +74,26 @@ def _window_sums(x: Array, geometry: Geometry) -> Array:
         # A plain reduction is summed as a tree, so that large windows stay accurate.
         shape, axes = _tiles(x.shape, geometry)
         return x.reshape(shape).sum(axes)
-    return _reduce_windows(x, 0, lax.add, geometry)
+    if geometry.taps <= LONGEST_RUN:
+        return _reduce_windows(x, 0, lax.add, geometry)
+    for axis in geometry.axes:
+        x = _sums_along(x, axis, geometry.spatial(x.shape))
+    return x
 
 
-def plain_sum(x: Array, geometry: Geometry, count: Count) -> Array:
-    return divide(_window_sums(widen(x), geometry), geometry, count)
+def _sums_along(x: Array, axis: WindowAxis, sizes: Shape) -> Array:
+    """One axis's share of a large window's sum. XLA would add all of its taps in one run."""
+    axes = [WindowAxis(i, n, n, 1, 1, 1, 0, 0) for i, n in enumerate(sizes, -len(sizes) - 1)]
+    axes[axis.dimension + 1] = axis
+    geometry = Geometry.of_axes(axes)
+    if axis.window <= LONGEST_RUN:
+        return _reduce_windows(x, 0, lax.add, geometry)
+    zeros = jnp.zeros(geometry.output_shape(x.shape), x.dtype)
+    return sum_taps(lambda _, value: value, zeros, [Padded(x, 0)], [], geometry, rolled)
+
+
+def plain_sum(x: Array, geometry: Geometry, counted: Geometry | None) -> Array:
+    return divide(_window_sums(widen(x), geometry), counted)
 
 
 def is_rescued(x: Shaped) -> bool:
@@ -81,29 +101,29 @@ def is_rescued(x: Shaped) -> bool:
     return x.dtype != np.float16 and not jnp.issubdtype(x.dtype, jnp.complexfloating)
 
 
-def rescue_overflow(x: Array, y: Array, geometry: Geometry, count: Count) -> Array:
+def rescue_overflow(x: Array, y: Array, geometry: Geometry, counted: Geometry | None) -> Array:
     """`y`, the `plain_sum` of x, with each entry that is not finite taken again, scaled down."""
     return jnp.where(
-        jnp.isfinite(y), y, plain_sum(widen(x) * _SHRINK, geometry, count) * (1 / _SHRINK)
+        jnp.isfinite(y), y, plain_sum(widen(x) * _SHRINK, geometry, counted) * (1 / _SHRINK)
     )
 
 
-def sum_pool(x: Array, *, geometry: Geometry, count: Count) -> Array:
-    y = plain_sum(x, geometry, count)
-    return (rescue_overflow(x, y, geometry, count) if is_rescued(x) else y).astype(x.dtype)
+def sum_pool(x: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
+    y = plain_sum(x, geometry, counted)
+    return (rescue_overflow(x, y, geometry, counted) if is_rescued(x) else y).astype(x.dtype)
 
 
 def sum_pool_gradient(
-    dy: Array, *, geometry: Geometry, count: Count, unroll: Unroll = rolled
+    dy: Array, *, geometry: Geometry, counted: Geometry | None, unroll: Unroll = rolled
 ) -> Array:
     shape = geometry.input_shape(dy.shape)
     if is_empty(dy.shape):
         return jnp.zeros(shape, dy.dtype)
-    share = divide(widen(dy), geometry, count)
+    share = divide(widen(dy), counted)
     if geometry.is_tiling:
         tiles, axes = _tiles(shape, geometry)
         return jnp.broadcast_to(jnp.expand_dims(share.astype(dy.dtype), axes), tiles).reshape(shape)
-    dx = gather_windows(lambda _, v: v, [Padded(share, 0)], geometry, share.dtype, unroll)
+    dx = sum_windows(lambda _, v: v, [], [Padded(share, 0)], geometry, share.dtype, unroll)
     return dx.astype(dy.dtype)
 
 
@@ -130,6 +150,18 @@ def argmax(x: Array, *, geometry: Geometry, unroll: Unroll = rolled) -> tuple[Ar
         flat = flatten_space(x, geometry.rank)
         taps = lax.argmax(flat, flat.ndim - 2, np.int32).reshape(shape)
         return max_pool_tangent(x, taps, geometry=geometry), taps
+    operands = [Padded(x, 0), inside(geometry.inputs, x.ndim)]
+    nowhere = jnp.full(shape, -1, np.int32)
+
+    def first_largest(tap: Array, value: Array, is_inside: Array, largest: Array) -> Array:
+        wins = is_inside & ((value == largest) | (value != value))
+        first = jnp.where(wins, as_data(tap, x.ndim), geometry.taps)
+        first = first.min(geometry.dimensions, keepdims=True)
+        return jnp.where(first < geometry.taps, first, -1)
+
+    if has_few_windows(geometry, geometry.window, unroll):
+        y = max_pool(x, geometry=geometry)
+        return y, map_windows(first_largest, nowhere, operands, [y], geometry)
 
     def compare(
         best: tuple[Array, Array], tap: Index, value: Array, is_inside: Array
@@ -138,8 +170,7 @@ def argmax(x: Array, *, geometry: Geometry, unroll: Unroll = rolled) -> tuple[Ar
         wins = is_inside & ((winner < 0) | (~(value <= largest) & (largest == largest)))
         return jnp.where(wins, value, largest), jnp.where(wins, jnp.int32(tap), winner)
 
-    init = jnp.full(shape, _lowest(x.dtype), x.dtype), jnp.full(shape, -1, np.int32)
-    operands = [Padded(x, 0), inside(geometry.inputs, x.ndim)]
+    init = jnp.full(shape, _lowest(x.dtype), x.dtype), nowhere
     return fold_taps(compare, init, operands, geometry, unroll)
 
 
@@ -150,10 +181,11 @@ def max_pool_tangent(
         flat, winners = (flatten_space(a, geometry.rank) for a in (dx, taps))
         return jnp.take_along_axis(flat, winners, -2, mode="promise_in_bounds").reshape(taps.shape)
 
-    def pick(dy: Array, tap: Index, value: Array) -> Array:
-        return jnp.where(taps == jnp.int32(tap), value, dy)
+    def term(tap: Index, value: Array, winner: Array) -> Array:
+        return jnp.where(winner == as_data(tap, dx.ndim), value, 0)
 
-    return fold_taps(pick, jnp.zeros(taps.shape, dx.dtype), [Padded(dx, 0)], geometry, unroll)
+    zeros = jnp.zeros(taps.shape, dx.dtype)
+    return sum_taps(term, zeros, [Padded(dx, 0)], [taps], geometry, unroll)
 
 
 def max_pool_gradient(
@@ -162,14 +194,14 @@ def max_pool_gradient(
     if is_empty(dy.shape):
         return jnp.zeros(geometry.input_shape(dy.shape), dy.dtype)
     if geometry.is_global:
-        tap = lax.iota(np.int32, geometry.taps).reshape(*geometry.window, 1)
-        return jnp.where(taps == to_rank(tap, dy.ndim), dy, 0)
+        tap = lax.iota(np.int32, geometry.taps).reshape(geometry.window)
+        return jnp.where(taps == as_data(tap, dy.ndim), dy, 0)
 
     def term(tap: Array, value: Array, winner: Array) -> Array:
-        return jnp.where(winner == tap, widen(value), 0)
+        return jnp.where(winner == as_data(tap, winner.ndim), widen(value), 0)
 
     operands = [Padded(dy, 0), Padded(taps, -1)]
-    dx = gather_windows(term, operands, geometry, accumulator_type(dy.dtype), unroll)
+    dx = sum_windows(term, [], operands, geometry, accumulator_type(dy.dtype), unroll)
     return dx.astype(dy.dtype)
 
 
@@ -179,10 +211,10 @@ def lp_pool(x: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled) 
     scale = max_pool(jnp.abs(wide), geometry=geometry)
     scale = jnp.where((scale > 0) & (scale < np.inf), scale, 1)
 
-    def add_tap(total: Array, _: Index, value: Array) -> Array:
-        return total + _abs_power(value / scale, p)
+    def term(_: Index, value: Array, scale: Array) -> Array:
+        return _abs_power(value / scale, p)
 
-    total = fold_taps(add_tap, jnp.zeros_like(scale), [Padded(wide, 0)], geometry, unroll)
+    total = sum_taps(term, jnp.zeros_like(scale), [Padded(wide, 0)], [scale], geometry, unroll)
     return (scale * _abs_power(total, 1 / p)).astype(x.dtype)
 
 
@@ -191,7 +223,7 @@ def _lp_slope(x: Array, y: Array, p: float) -> Array:
     ratio = x / jnp.where(y == 0, 1, y)
     # The gradient also pairs entries with windows that they are not in, and drops those terms.
     ratio = jnp.where(jnp.abs(ratio) > 1, jnp.sign(ratio), ratio)
-    if p % 2 == 0:
+    if _is_multiplied_out(p) and p % 2 == 0:
         return lax.integer_pow(ratio, int(p) - 1)
     return jnp.sign(ratio) * _abs_power(ratio, p - 1)
 
@@ -199,13 +231,11 @@ def _lp_slope(x: Array, y: Array, p: float) -> Array:
 def lp_pool_tangent(
     dx: Array, x: Array, y: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled
 ) -> Array:
-    def add_tap(total: Array, _: Index, change: Array, value: Array) -> Array:
-        return total + widen(change) * _lp_slope(widen(value), widen(y), p)
+    def term(_: Index, change: Array, value: Array, norm: Array) -> Array:
+        return widen(change) * _lp_slope(widen(value), widen(norm), p)
 
-    zeros = jnp.zeros_like(widen(y))
-    return fold_taps(add_tap, zeros, [Padded(dx, 0), Padded(x, 0)], geometry, unroll).astype(
-        y.dtype
-    )
+    zeros, inputs = jnp.zeros_like(widen(y)), [Padded(dx, 0), Padded(x, 0)]
+    return sum_taps(term, zeros, inputs, [y], geometry, unroll).astype(y.dtype)
 
 
 def lp_pool_gradient(
@@ -213,28 +243,21 @@ def lp_pool_gradient(
 ) -> Array:
     if is_empty(dy.shape):
         return jnp.zeros_like(x)
-    phases = _by_phases(widen(x), geometry)
 
-    def term(_: Array, cotangent: Array, norm: Array, is_inside: Array) -> Array:
-        return jnp.where(is_inside, widen(cotangent) * _lp_slope(phases, widen(norm), p), 0)
+    def term(_: Array, value: Array, cotangent: Array, norm: Array, is_inside: Array) -> Array:
+        return jnp.where(is_inside, widen(cotangent) * _lp_slope(value, widen(norm), p), 0)
 
-    operands = [Padded(dy, 0), Padded(y, 1), inside(geometry.outputs, dy.ndim)]
-    return gather_windows(term, operands, geometry, phases.dtype, unroll).astype(x.dtype)
+    wide, outputs = widen(x), [Padded(dy, 0), Padded(y, 1), inside(geometry.outputs, dy.ndim)]
+    return sum_windows(term, [wide], outputs, geometry, wide.dtype, unroll).astype(x.dtype)
 
 
-def _by_phases(x: Array, geometry: Geometry) -> Array:
-    """`x` as `gather_windows` lays out its terms: each spatial axis split into (block, phase)."""
-    padding, split = [], []
-    for axis in geometry.axes:
-        length = axis.low + axis.inputs
-        padding.append((axis.low, -length % axis.stride))
-        split += [-(-length // axis.stride), axis.stride]
-    return pad_spatial(x, padding).reshape(*geometry.batch(x.shape), *split, x.shape[-1])
+def _is_multiplied_out(p: float) -> bool:
+    return p.is_integer() and p <= _LARGEST_PRODUCT
 
 
 def _abs_power(x: Array, p: float) -> Array:
-    if p % 2 == 0:
+    if _is_multiplied_out(p) and p % 2 == 0:
         return lax.integer_pow(x, int(p))
     size = jnp.where(x == 0, 1, jnp.abs(x))
-    power = size ** int(p) if p.is_integer() else jnp.sqrt(size) if p == 0.5 else size**p
+    power = size ** int(p) if _is_multiplied_out(p) else jnp.sqrt(size) if p == 0.5 else size**p
     return jnp.where(x == 0, 0, power)

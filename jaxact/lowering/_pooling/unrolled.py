@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jaxact.lowering._core import taps
+from jaxact.lowering._core import loops
 from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Formula
 
 # A tap that takes a power is so long that unrolling more than 3×3 takes seconds to compile.
@@ -10,15 +10,15 @@ _MOST_UNROLLED_POWERS = 9
 
 
 def row_by_row(formula: Formula) -> Candidate:
-    return Candidate("row_by_row", partial(formula, unroll=taps.by_rows), CPU)
+    return Candidate("row_by_row", partial(formula, unroll=loops.by_rows), CPU)
 
 
 def whole_window(formula: Formula) -> Candidate:
     """One fused expression."""
-    return Candidate("unrolled", partial(formula, unroll=taps.unrolled), GPU)
+    return Candidate("unrolled", partial(formula, unroll=loops.unrolled), GPU)
 
 
 def small_window(formula: Formula) -> Candidate:
     """The same for a formula that takes powers."""
-    unroll = partial(taps.unrolled, most=_MOST_UNROLLED_POWERS, otherwise=taps.rolled)
+    unroll = partial(loops.unrolled, most=_MOST_UNROLLED_POWERS, otherwise=loops.rolled)
     return Candidate("unrolled", partial(formula, unroll=unroll), GPU)

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxact import _compat
-from jaxact.lowering._core import dispatch
+from jaxact.lowering._core import dispatch, loops
 from jaxact.lowering._core.dispatch import Candidate, Target
 from jaxact.lowering._core.setting import Setting, current_setting, use_setting
 from jaxact.primitives._core import avals
@@ -167,7 +167,8 @@ class Operator:
         def compute(*arrays: Array) -> list[Array]:
             if all(is_empty(result.shape) for result in results):
                 return [jnp.zeros(result.shape, result.dtype) for result in results]
-            return computation(*arrays)
+            with loops.partitioned(target.partitioned):
+                return computation(*arrays)
 
         lower = mlir.lower_fun(avals.ignoring_explicit_axes(compute, results))
         return lower(ctx.replace(avals_in=list(map(_compat.unvarying, operands))), *values)

@@ -1,11 +1,11 @@
 """The public functions of dense, convolution and transposed convolution."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -15,7 +15,7 @@ from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
-from jaxact.primitives._linear import operators
+from jaxact.primitives._linear import operators, padding as padding_modes
 from jaxact.primitives._linear.options import (
     PrecisionLike,
     Types,
@@ -24,6 +24,7 @@ from jaxact.primitives._linear.options import (
     read_types,
 )
 from jaxact.shapes import _linear as shapes
+from jaxact.shapes._core import limits
 from jaxact.shapes._core.arguments import integer, one_of
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.errors import ShapeError
@@ -33,9 +34,6 @@ from jaxact.shapes._core.placement import Padding, PerAxis
 from jaxact.shapes._linear import ConvPadding, Layer
 
 PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
-
-# What `jnp.pad` calls each mode.
-_PAD_MODES = {"zeros": "constant", "circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
 def dense(
@@ -107,7 +105,7 @@ def conv(
     x, kernel = as_array("conv", x), as_array("conv", kernel)
     (bias,) = as_arrays("conv", bias)
     channels_first = is_channels_first("conv", layout)
-    mode = _PAD_MODES[one_of("conv", "padding_mode", padding_mode, _PAD_MODES)]
+    mode = padding_modes.MODES[one_of("conv", "padding_mode", padding_mode, padding_modes.MODES)]
     layer = shapes.plan_conv(
         x.shape,
         kernel.shape,
@@ -120,6 +118,10 @@ def conv(
     shapes.check_bias("conv", None if bias is None else bias.shape, layer.out_channels)
     if mode != "constant" and 0 in layer.geometry.inputs and 0 not in layer.geometry.outputs:
         raise ShapeError(f"conv: padding_mode {padding_mode!r} has nothing to copy in x {x.shape}.")
+    # Zeros need not be made where no tap needs them, but copies are.
+    geometry = layer.geometry.trimmed() if mode == "constant" else layer.geometry
+    given = math.prod(geometry.inputs) + layer.geometry.taps
+    limits.check_growth("conv", geometry, given, "padding and dilation")
     types = read_types("conv", [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision("conv", precision))
     return _conv(x, kernel, bias, layer, types, channels_first, mode)
@@ -175,6 +177,8 @@ def conv_transpose(
         channels_first=channels_first,
     )
     shapes.check_bias(name, None if bias is None else bias.shape, layer.in_channels)
+    given = math.prod(layer.geometry.outputs) + layer.geometry.taps
+    limits.check_growth(name, layer.geometry.trimmed(), given, "stride, dilation and padding")
     types = read_types(name, [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision(name, precision))
     return _conv_transpose(x, kernel, bias, layer, types, channels_first)
@@ -198,6 +202,14 @@ def _channels_last(x: Array, kernel: Array, rank: int, channels_first: bool) -> 
     return to_channels_last(x, rank, channels_first), kernel
 
 
+def _trimmed(kernel: Array, layer: Layer) -> tuple[Array, Layer]:
+    """Drops the taps that only ever meet padding."""
+    geometry = layer.geometry.trimmed()
+    if geometry.window != layer.geometry.window:
+        kernel = kernel[tuple(axis.useful_taps for axis in layer.geometry.axes)]
+    return kernel, layer._replace(geometry=geometry)
+
+
 @partial(jax.jit, static_argnames=("layer", "types", "channels_first", "mode"))
 def _conv(
     x: Array,
@@ -212,10 +224,10 @@ def _conv(
     x, kernel = _channels_last(x, kernel, geometry.rank, channels_first)
     if mode != "constant" and 0 not in geometry.inputs:
         # The copies of a border entry have their gradients summed, which has to be in float32.
-        widths = [*[(0, 0)] * len(geometry.batch(x.shape)), *geometry.padding, (0, 0)]
-        x = weak_like(jnp.pad(widen(x), widths, mode), x)
+        x = weak_like(padding_modes.pad(widen(x), geometry, mode), x)
         types = types._replace(operands=accumulator_type(types.operands))
-        layer = layer._replace(geometry=geometry.without_padding(x.shape))
+        layer = layer._replace(geometry=geometry.without_padding(geometry.padded))
+    kernel, layer = _trimmed(kernel, layer)
     y = _apply(operators.conv.forward, (x, kernel, bias), layer, types)
     return from_channels_last(y, geometry.rank, channels_first)
 
@@ -226,5 +238,6 @@ def _conv_transpose(
 ) -> Array:
     rank = layer.geometry.rank
     x, kernel = _channels_last(x, kernel, rank, channels_first)
+    kernel, layer = _trimmed(kernel, layer)
     y = _apply(operators.conv.data_gradient, (x, kernel, bias), layer, types)
     return from_channels_last(y, rank, channels_first)

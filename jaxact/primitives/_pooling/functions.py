@@ -1,5 +1,6 @@
 """The public functions of pooling."""
 
+import math
 from collections.abc import Sequence
 
 from jax import Array
@@ -8,8 +9,9 @@ from jaxact.primitives._core.arguments import Operand, as_array
 from jaxact.primitives._pooling import operators, programs
 from jaxact.primitives._pooling.programs import Pool
 from jaxact.shapes import _pooling as shapes
-from jaxact.shapes._core.arguments import flag, real
-from jaxact.shapes._core.layouts import Layout, is_channels_first
+from jaxact.shapes._core import limits
+from jaxact.shapes._core.arguments import checked_shape, flag, real
+from jaxact.shapes._core.layouts import Layout, is_channels_first, split_layout
 from jaxact.shapes._core.placement import Padding, PerAxis
 
 
@@ -61,8 +63,10 @@ def avg_pool(
     name = "avg_pool"
     x = as_array(name, x)
     pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
-    count = "padded" if flag(name, "count_include_pad", count_include_pad) else "inside"
-    return programs.sum_pool(x, pool, operators.avg_pool, count)
+    counted = pool.geometry
+    if flag(name, "count_include_pad", count_include_pad):
+        counted = pool.given.without_padding(checked_shape(name, pool.given.padded)).trimmed()
+    return programs.sum_pool(x, pool, operators.avg_pool, counted)
 
 
 def sum_pool(
@@ -83,7 +87,7 @@ def sum_pool(
     name = "sum_pool"
     x = as_array(name, x)
     pool = _place(name, x, window, stride, padding, dilation, ceil_mode, layout)
-    return programs.sum_pool(x, pool, operators.sum_pool, "none")
+    return programs.sum_pool(x, pool, operators.sum_pool, None)
 
 
 def lp_pool(
@@ -194,14 +198,18 @@ def _place(
     layout: Layout,
 ) -> Pool:
     channels_first = is_channels_first(name, layout)
-    geometry = shapes.plan_pool(
+    given = shapes.plan_pool(
         name, x.shape, window, stride, padding, dilation, ceil_mode, channels_first=channels_first
     )
-    return Pool(name, geometry, channels_first)
+    geometry = given.trimmed()
+    limits.check_growth(name, geometry, math.prod(geometry.inputs), "window, padding and dilation")
+    limits.check_reads(name, geometry)
+    return Pool(name, geometry, given, channels_first)
 
 
 def _place_bins(name: str, x: Array, output_size: Sequence[int | None], layout: Layout) -> Pool:
     channels_first = is_channels_first(name, layout)
-    return Pool(
-        name, shapes.plan_adaptive(name, x.shape, output_size, channels_first), channels_first
-    )
+    geometry = shapes.plan_adaptive(name, x.shape, output_size, channels_first)
+    spatial = split_layout(name, x.shape, geometry.rank, channels_first).spatial
+    limits.check_growth(name, geometry, math.prod(spatial), "output_size")
+    return Pool(name, geometry, geometry, channels_first)

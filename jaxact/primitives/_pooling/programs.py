@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank, widen
-from jaxact.lowering._pooling.divisors import Count
 from jaxact.primitives._core.arguments import as_float
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
@@ -27,6 +26,7 @@ class Pool(NamedTuple):
 
     name: str  # For messages.
     geometry: Geometry
+    given: Geometry  # The same before it was trimmed.
     channels_first: bool
 
     def enter(self, x: Array, *, complex_ok: bool = False, keep_integers: bool = False) -> Array:
@@ -44,9 +44,10 @@ def max_pool(x: Array, pool: Pool) -> Array:
     return pool.leave(operators.max_pool(pool.enter(x, keep_integers=True), geometry=pool.geometry))
 
 
-@partial(jax.jit, static_argnames=("pool", "operator", "count"))
-def sum_pool(x: Array, pool: Pool, operator: Operator, count: Count) -> Array:
-    return pool.leave(operator(pool.enter(x, complex_ok=True), geometry=pool.geometry, count=count))
+@partial(jax.jit, static_argnames=("pool", "operator", "counted"))
+def sum_pool(x: Array, pool: Pool, operator: Operator, counted: Geometry | None) -> Array:
+    x = pool.enter(x, complex_ok=True)
+    return pool.leave(operator(x, geometry=pool.geometry, counted=counted))
 
 
 @partial(jax.jit, static_argnames=("pool", "p"))
@@ -99,7 +100,7 @@ def adaptive_avg_pool(x: Array, pool: Pool) -> Array:
     if _has_no_bins(x, geometry):
         y = jnp.zeros(geometry.output_shape(x.shape), x.dtype)
     elif geometry.spatial(x.shape) == geometry.inputs:
-        y = operators.adaptive_avg_pool(x, geometry=geometry, count="inside")
+        y = operators.adaptive_avg_pool(x, geometry=geometry, counted=geometry)
     else:
         y = _average_unequal_bins(x, geometry)
     return weak_like(pool.leave(y.astype(x.dtype)), x)
@@ -130,5 +131,5 @@ def _average_unequal_bins(x: Array, geometry: Geometry) -> Array:
         binned = jnp.where(is_repeat.reshape(along_axis), 0, binned)
         counts = counts * (stops - starts).reshape(along_axis).astype(binned.dtype)
     # A mean over the bin's full width, unlike a sum, cannot overflow.
-    means = operators.adaptive_avg_pool(binned, geometry=geometry, count="inside")
+    means = operators.adaptive_avg_pool(binned, geometry=geometry, counted=geometry)
     return means / (counts / geometry.taps)

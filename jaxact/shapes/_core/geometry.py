@@ -1,9 +1,10 @@
 """Where sliding windows lie on an input."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from jaxact.shapes._core.sizes import Dim, Shape
+from jaxact.shapes._core.sizes import Dim, Shape, is_static
 
 Pairs: TypeAlias = tuple[tuple[Dim, Dim], ...]
 
@@ -25,6 +26,31 @@ class WindowAxis(NamedTuple):
     low: Dim
     high: Dim
 
+    @property
+    def useful_taps(self) -> slice:
+        """Leaves out the taps at either end that only ever read padding, but keeps at least one."""
+        if not is_static(*self):
+            return slice(0, self.window)
+        last = max(min(self.window - 1, (self.low + self.inputs - 1) // self.dilation), 0)
+        reach = (self.outputs - 1) * self.stride
+        first = max(-((reach - self.low) // self.dilation), 0)
+        # Any later first tap would need negative padding.
+        return slice(min(first, last, self.low // self.dilation), last + 1)
+
+    def trimmed(self) -> "WindowAxis":
+        """The axis with only its `useful_taps`, and no stride or dilation that places nothing."""
+        if not is_static(*self):
+            return self
+        taps = self.useful_taps
+        window, low = taps.stop - taps.start, self.low - taps.start * self.dilation
+        high = max(self.high - (self.window - taps.stop) * self.dilation, 0)
+        dilation = self.dilation if window > 1 else 1
+        stride = self.stride
+        if self.outputs <= 1:
+            high = min(high, (window - 1) * dilation + 1)
+            stride = min(stride, max(low + self.inputs + high, 1))
+        return self._replace(window=window, stride=stride, dilation=dilation, low=low, high=high)
+
 
 class Geometry(NamedTuple):
     """Where the windows lie; each field has one entry per spatial axis.
@@ -39,6 +65,17 @@ class Geometry(NamedTuple):
     stride: Shape = ()
     dilation: Shape = ()
     padding: Pairs = ()
+
+    @classmethod
+    def of_axes(cls, axes: Sequence[WindowAxis]) -> "Geometry":
+        return cls(
+            inputs=tuple(axis.inputs for axis in axes),
+            outputs=tuple(axis.outputs for axis in axes),
+            window=tuple(axis.window for axis in axes),
+            stride=tuple(axis.stride for axis in axes),
+            dilation=tuple(axis.dilation for axis in axes),
+            padding=tuple((axis.low, axis.high) for axis in axes),
+        )
 
     @property
     def rank(self) -> int:
@@ -61,6 +98,11 @@ class Geometry(NamedTuple):
         ]
 
     @property
+    def dimensions(self) -> tuple[int, ...]:
+        """The spatial axes of channels-last data, from the end."""
+        return tuple(range(-self.rank - 1, -1))
+
+    @property
     def taps(self) -> Dim:
         return math.prod(self.window)
 
@@ -79,6 +121,16 @@ class Geometry(NamedTuple):
             (axis.low, (axis.outputs - 1) * axis.stride + extent - axis.inputs - axis.low)
             for axis, extent in zip(self.axes, self.extent, strict=True)
         )
+
+    @property
+    def padded(self) -> Shape:
+        """The sizes of the input with its padding."""
+        return tuple(axis.low + axis.inputs + axis.high for axis in self.axes)
+
+    @property
+    def covered(self) -> Shape:
+        """The sizes of the input with its `exact_padding`."""
+        return tuple(n + sum(pair) for n, pair in zip(self.inputs, self.exact_padding, strict=True))
 
     @property
     def lax_padding(self) -> Pairs:
@@ -120,5 +172,9 @@ class Geometry(NamedTuple):
         return (*self.batch(shape), *self.outputs, shape[-1])
 
     def without_padding(self, padded: Shape) -> "Geometry":
-        """The same windows, on data of shape `padded` to which the padding has been added."""
-        return self._replace(inputs=self.spatial(padded), padding=((0, 0),) * self.rank)
+        """The same windows, on data to which the padding has been added, of sizes `padded`."""
+        return self._replace(inputs=padded, padding=((0, 0),) * self.rank)
+
+    def trimmed(self) -> "Geometry":
+        """The same reads of the input, at a cost that does not grow with what reads nothing."""
+        return Geometry.of_axes([axis.trimmed() for axis in self.axes])

@@ -8,7 +8,7 @@ import jax
 from jaxact.shapes._core.arguments import integer, is_sequence, one_of
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry, Pairs, window_extent
-from jaxact.shapes._core.sizes import Dim, Shape, is_static, known_less
+from jaxact.shapes._core.sizes import Dim, Shape, known_less
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["VALID", "SAME", "SAME_LOWER"] | int | Sequence[int | Sequence[int]]
@@ -112,10 +112,6 @@ def place_windows(
             within = jax.core.min_dim(-(-room // step), (size + low - 1) // step) + 1
             count = jax.core.max_dim(count, within)
         outputs.append(count)
-    # A stride past the end places nothing, but the gradients would split the axis by it.
-    padded = (max(size + sum(pair), 1) for size, pair in zip(inputs, pairs, strict=True))
-    if is_static(*inputs, *strides, *sum(pairs, ())):
-        strides = tuple(map(min, strides, padded))
     return Geometry(tuple(inputs), tuple(outputs), tuple(taps), strides, dilations, pairs)
 
 
