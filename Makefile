@@ -18,8 +18,9 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-compare: $(VENV)/compare.installed  # Random configurations against PyTorch in float64.
+compare: $(VENV)/compare.installed  # Against PyTorch: random configurations, and its own samples.
 	$(BIN)/python tests/compare_torch.py
+	$(BIN)/python tests/compare_op_db.py
 
 bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 	$(BIN)/python bench/speed.py $(ARGS)

@@ -370,10 +370,19 @@ def configuration(seed):
     return sample, (arrays, cotangents), want
 
 
+def dtype_of(lowering):
+    return np.float32 if lowering == "native" else np.float64
+
+
+def processes(count):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes may share one GPU.
+    return concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
 def compare(lowering, seeds):
     """Runs the configurations as one program; lists each one's operator, error and complaint."""
     torch.set_num_threads(1)
-    dtype = np.float32 if lowering == "native" else np.float64
+    dtype = dtype_of(lowering)
     samples, args, wants = zip(*map(configuration, seeds), strict=True)
 
     def program(*args):
@@ -415,9 +424,7 @@ def main():
         jobs += [(lowering, seeds[i : i + PER_PROGRAM]) for i in range(0, len(seeds), PER_PROGRAM)]
 
     errors, operators, failures = collections.defaultdict(list), collections.Counter(), 0
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes may share one GPU.
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
+    with processes(arguments.jobs) as pool:
         lowerings, batches = zip(*jobs, strict=True)
         for lowering, outcomes in zip(
             lowerings, pool.map(compare, lowerings, batches), strict=True
