@@ -4,6 +4,7 @@ The tests check that each assumption holds.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ import jax.numpy as jnp
 import jaxlib
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
-from jax.interpreters import mlir
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
+from jax.interpreters import mlir, xla
 
 # Workarounds.
 
@@ -40,14 +41,57 @@ def with_weak_type(x: Array, weak: bool) -> Array:
     )
 
 
-def varying_axes(x: Array) -> frozenset[Hashable]:
-    """The axes of a `shard_map` along which x may differ between devices."""
-    return jax.typeof(x).manual_axis_type.varying
+def partitions(aval: ShapedArray) -> tuple[Any, ...]:
+    """The entries of its `PartitionSpec`, which refuses to be indexed if it is (un)reduced."""
+    return tuple(aval.sharding.spec.partitions)
+
+
+def varying_axes(aval: ShapedArray) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which the array may differ between devices."""
+    return aval.manual_axis_type.varying
+
+
+def reduced_axes(aval: ShapedArray) -> frozenset[Hashable]:
+    """The mesh axes, explicit or of a `shard_map`, along which the array is reduced."""
+    return aval.sharding.spec.reduced | aval.manual_axis_type.reduced
+
+
+def unreduced_axes(aval: ShapedArray) -> frozenset[Hashable]:
+    """The mesh axes, explicit or of a `shard_map`, along which each device holds a term of it.
+
+    In a transposition rule, an `UndefinedPrimal` has the type of its cotangent. So these are also
+    the axes along which that operand was reduced.
+    """
+    return aval.sharding.spec.unreduced | aval.manual_axis_type.unreduced
+
+
+def with_manual_axes(aval: ShapedArray, **axes: frozenset[Hashable]) -> ShapedArray:
+    """`aval`, `varying`, `reduced` and `unreduced` along just the given axes of a `shard_map`."""
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType(**axes))
 
 
 def unvarying(aval: ShapedArray) -> ShapedArray:
     """`aval` as one device sees it, so that a lowering's loops need not track varying axes."""
-    return aval.update(manual_axis_type=jax.sharding.ManualAxisType())
+    return with_manual_axes(aval)
+
+
+def define_manual_cast(name: str) -> Primitive:
+    """A primitive that changes no value, and gives its operand the type of `with_manual_axes`."""
+
+    def holds_unreduced(aval: ShapedArray, **axes: frozenset[Hashable]) -> bool:
+        return aval.is_high or with_manual_axes(aval, **axes).is_high
+
+    def rewrap(x: Array, **axes: frozenset[Hashable]) -> Array:
+        aval = jax.typeof(x)
+        return with_manual_axes(aval, **axes).raise_val(*aval.lower_val(x))
+
+    cast: Any = Primitive(name)
+    cast.def_impl(partial(xla.apply_primitive, cast))
+    cast.def_abstract_eval(with_manual_axes)
+    mlir.register_lowering(cast, lambda ctx, x, **_: [x])
+    # In jax 0.12 an unreduced array wraps a varying one, and is unwrapped before the lowering.
+    cast.is_high, cast.to_lojax = holds_unreduced, rewrap
+    return cast
 
 
 # Lowering.
@@ -88,6 +132,10 @@ BODY_PARAMETERS = {
     "cond": ("branches",),
     "shard_map": ("jaxpr",),
 }
+
+# The primitives by which `shard_map` makes an invariant and a reduced operand vary. The name of
+# the second differs between versions.
+CASTS_TO_VARYING = {"pvary", "reduced_vary_cast", "reduced_vary_cast_p"}
 
 
 def operand_avals(equation: Any) -> list[ShapedArray]:

@@ -9,7 +9,7 @@ from harness import CPU_LOWERINGS, lowered_as, on_cpu
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.extend.core.primitives import closed_call_p
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jaxact
@@ -83,12 +83,62 @@ def test_a_weak_type_can_be_set_and_cleared():
 
 def test_varying_axes():
     def local(x, shared):
-        assert (_compat.varying_axes(x), _compat.varying_axes(shared)) == ({"a"}, set())
+        assert [_compat.varying_axes(jax.typeof(a)) for a in (x, shared)] == [{"a"}, set()]
         assert _compat.unvarying(jax.typeof(x)) == jax.typeof(shared)
         return x
 
     mapped = jax.shard_map(local, mesh=line_of_devices(), in_specs=(P("a"), P()), out_specs=P("a"))
     assert jax.eval_shape(mapped, X, X[:1]).shape == X.shape
+
+
+def marks(x):
+    aval = jax.typeof(x)
+    return _compat.reduced_axes(aval), _compat.unreduced_axes(aval)
+
+
+def test_reduced_and_unreduced_axes_under_explicit_sharding():
+    seen = []
+
+    def transpose(cotangent, x):
+        seen.append(_compat.unreduced_axes(x.aval))
+        return [cotangent]
+
+    def loss(w):
+        assert marks(w) == ({"a"}, set())
+        assert _compat.partitions(jax.typeof(w)) == ("b", None, None)
+        return jax.sharding.reshard(probe.bind(w), P()).sum()
+
+    probe = Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    ad.deflinear2(probe, transpose)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))):
+        jax.make_jaxpr(jax.grad(loss))(jax.device_put(X, P("b", reduced={"a"})))
+    assert seen == [{"a"}]
+
+
+def test_a_manual_cast_changes_only_the_type():
+    cast, axes = _compat.define_manual_cast("probe"), frozenset("a")
+
+    def local(x):
+        assert marks(cast.bind(x, reduced=axes)) == ({"a"}, set())
+        terms = cast.bind(x, unreduced=axes)
+        assert marks(terms) == (set(), {"a"})
+        return lax.psum(terms, "a"), cast.bind(terms, varying=axes)
+
+    x = np.arange(4, dtype=np.float32)
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), devices=jax.devices("cpu"))):
+        mapped = jax.shard_map(local, in_specs=P("a"), out_specs=(P(), P("a")))
+        total, same = jax.jit(mapped)(jax.device_put(x, P("a")))
+    assert (total.tolist(), same.tolist()) == ([6], x.tolist())
+
+
+def test_the_names_of_the_casts_to_varying():
+    def local(x):
+        return [lax.pcast(a, "a", to="varying") for a in (x, lax.pcast(x, "a", to="reduced"))]
+
+    mapped = jax.shard_map(local, mesh=line_of_devices(), in_specs=P(), out_specs=P("a"))
+    _, *casts = last_equation(mapped, X).params["jaxpr"].eqns
+    assert [equation.primitive.name in _compat.CASTS_TO_VARYING for equation in casts] == [True] * 2
 
 
 def test_partition_count():

@@ -168,7 +168,7 @@ def _apply(equation: JaxprEqn, operands: Sequence[_Term]) -> Sequence[_Term]:
     source: Any = equation.invars[0].aval if operands else None
     uniform = bool(operands) and all(operand.uniform for operand in operands)
     if (
-        name == "pvary"
+        name in _compat.CASTS_TO_VARYING
         or (name in ("broadcast_in_dim", "reshard") and uniform)
         or (name == "convert_element_type" and params["new_dtype"] == source.dtype)
     ):

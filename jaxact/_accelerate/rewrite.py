@@ -21,6 +21,7 @@ from jax.stages import Wrapped
 from jaxact import _compat
 from jaxact._accelerate import activations, windows
 from jaxact.primitives._core.avals import shard_like
+from jaxact.primitives._core.reduced import is_reduced
 from jaxact.shapes._core.limits import LimitError
 
 # A rule takes an equation and its operands. It returns the result, or None to leave it to JAX.
@@ -74,7 +75,10 @@ def _rule(equation: JaxprEqn) -> Callable[..., Array | None] | None:
     if rule is None or len(equation.outvars) != 1 or not equation.invars:
         return None
     dtypes = [getattr(v.aval, "dtype", None) for v in (equation.invars[0], *equation.outvars)]
-    return rule if all(map(_is_supported, dtypes)) else None
+    if not all(map(_is_supported, dtypes)):
+        return None
+    # For reduced data, a swap could change the result's type, or add an all-reduce to the gradient.
+    return None if is_reduced(_compat.operand_avals(equation)[0]) else rule
 
 
 def _is_supported(dtype: Any) -> bool:

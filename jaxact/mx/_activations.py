@@ -11,6 +11,7 @@ from jaxact.primitives._activations.gelu import gelu
 from jaxact.primitives._activations.registry import activation
 from jaxact.primitives._activations.relu import leaky_relu
 from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.shapes._activations import backward_operands
 from jaxact.shapes._core.arguments import one_of, real
 from jaxact.shapes._core.errors import ShapeError
@@ -102,7 +103,9 @@ def _floats(name: str, data: Operand) -> Array:
     return as_float(name, x)
 
 
+@accepts_reduced("LeakyReLU", as_they_are=["slope"])
 def _leaky(x: Array, slope: Array | float) -> Array:
+    slope = spread(slope, x) if isinstance(slope, Array) else slope
     # jaxact's slope at 0 is 1. The inner `where` keeps an infinite x out of the slope's gradient.
     at_zero = jnp.where(x == 0, x, 0) * slope
     return jnp.where(x == 0, at_zero, leaky_relu(x, slope))

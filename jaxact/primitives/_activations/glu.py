@@ -9,6 +9,7 @@ from jax import Array
 from jaxact.primitives._activations.registry import register
 from jaxact.primitives._activations.sigmoid import sigmoid
 from jaxact.primitives._core.arguments import Operand, as_array, as_float, is_ready
+from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.shapes._core.arguments import axis_from_end, integer
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.errors import ShapeError
@@ -25,6 +26,7 @@ def glu(x: Operand, axis: int = -1) -> Array:
 
 
 @partial(jax.jit, static_argnames="axis")
+@accepts_reduced("glu")
 def _glu(x: Array, axis: int) -> Array:
     x = as_float("glu", x)
     if x.shape[axis_from_end("glu", axis, x.shape)] % 2:

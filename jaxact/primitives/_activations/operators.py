@@ -23,6 +23,7 @@ from jaxact.primitives._core import avals
 from jaxact.primitives._core.arguments import Operand, as_array, as_float, is_ready
 from jaxact.primitives._core.derivatives import formula_tangents, total
 from jaxact.primitives._core.operator import define
+from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _activations as shapes
 from jaxact.shapes._core.axes import ShapeRule
@@ -64,6 +65,7 @@ class Elementwise:
             return self._value(x, **options)
 
         apply.__name__ = apply.__qualname__ = self._name
+        apply = accepts_reduced(self._name, as_they_are=["parameter"])(apply)
         self._apply = jax.jit(apply, static_argnames=activation.options)
 
     def public(self, function: _Function) -> _Function:
@@ -114,7 +116,7 @@ class Elementwise:
         dtype = float_type(self._name, jnp.result_type(x, parameter))
         shape = self._joint_shape(x.shape, parameter.shape)
         x = jnp.broadcast_to(cast(as_float(self._name, x), dtype), shape)
-        return x, cast(as_float(self._name, parameter), accumulator_type(dtype))
+        return x, spread(cast(as_float(self._name, parameter), accumulator_type(dtype)), x)
 
     def _value_jvp(
         self, primals: Sequence[Array], tangents: Tangents, **params: object

@@ -1,6 +1,6 @@
 """What an abstract value carries besides shape and type: sharding, varying axes, weak types."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import jax
 from jax import Array, lax
@@ -11,18 +11,23 @@ from jaxact import _compat
 from jaxact.shapes._core.axes import Abstract, Axis
 
 # The mesh axes over which one axis of an array is split, as an entry of a `PartitionSpec`.
-_Partition = Hashable | tuple[Hashable, ...] | None
+Partition = Hashable | tuple[Hashable, ...] | None
+
+
+def mesh_axes(*partitions: Partition) -> set[Hashable]:
+    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in partitions)
+    return {name for entry in entries for name in entry} - {None}
 
 
 def result_aval(result: Abstract, operands: Sequence[ShapedArray]) -> ShapedArray:
     """The abstract value of a result, with each axis sharded like the one that it comes from."""
     taken: set[Hashable] = set()
 
-    def partition(axis: Axis) -> _Partition:
+    def partition(axis: Axis) -> Partition:
         """That of the first source that is sharded, over mesh axes that are still free."""
         for source in axis.sources:
-            entry = operands[source.operand].sharding.spec[source.axis]
-            names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
+            entry = _compat.partitions(operands[source.operand])[source.axis]
+            names = mesh_axes(entry)
             if names and not names & taken:
                 taken.update(names)
                 return entry
@@ -44,8 +49,12 @@ def weak_like(y: Array, *operands: Array | None) -> Array:
 
 
 def without_leading_axis(aval: ShapedArray) -> ShapedArray:
-    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*tuple(aval.sharding.spec)[1:]))
-    return aval.update(shape=aval.shape[1:], sharding=sharding)
+    spec = aval.sharding.spec.update(partitions=_compat.partitions(aval)[1:])
+    return aval.update(shape=aval.shape[1:], sharding=NamedSharding(aval.sharding.mesh, spec))
+
+
+def cast_to_varying(x: Array, axes: Collection[Hashable]) -> Array:
+    return lax.pcast(x, tuple(sorted(axes, key=str)), to="varying") if axes else x
 
 
 def vary_together(*operands: Array) -> list[Array]:
@@ -53,12 +62,9 @@ def vary_together(*operands: Array) -> list[Array]:
 
     The transpose of this cast is the sum over devices that a replicated weight's gradient needs.
     """
-    varying = [_compat.varying_axes(x) for x in operands]
+    varying = [_compat.varying_axes(jax.typeof(x)) for x in operands]
     union = frozenset().union(*varying)
-    return [
-        lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying") if union - axes else x
-        for x, axes in zip(operands, varying, strict=True)
-    ]
+    return [cast_to_varying(x, union - axes) for x, axes in zip(operands, varying, strict=True)]
 
 
 def shard_like(x: Array, aval: ShapedArray) -> Array:

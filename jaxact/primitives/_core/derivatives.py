@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact import _compat
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._core.setting import current_setting, use_setting
 from jaxact.primitives._core import avals
@@ -61,7 +62,7 @@ def formula_tangents(
     arrays, types = [*primals, *directions.values()], list(map(jax.typeof, results))
     # A formula may slice any axis, which explicit sharding forbids. Its mesh is only changed if an
     # array is sharded, since under `vmap` JAX cannot transpose that change for one that is not.
-    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
+    if any(any(_compat.partitions(jax.typeof(x))) for x in arrays):
         return avals.ignoring_explicit_axes(derivative, types)(*arrays)
     return derivative(*arrays)
 

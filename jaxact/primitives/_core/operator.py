@@ -24,7 +24,7 @@ from jaxact import _compat
 from jaxact.lowering._core import dispatch, loops
 from jaxact.lowering._core.dispatch import Candidate, Target
 from jaxact.lowering._core.setting import Setting, current_setting, use_setting
-from jaxact.primitives._core import avals
+from jaxact.primitives._core import avals, reduced
 from jaxact.primitives._core.vmaps import Linear, Tangents, Vmaps
 from jaxact.shapes._core.arguments import checked_shape
 from jaxact.shapes._core.axes import Abstract, ShapeRule
@@ -133,6 +133,7 @@ class Operator:
     def _abstract_eval(
         self, *operands: ShapedArray, setting: Setting, vmaps: Vmaps, **params: object
     ) -> Results:
+        reduced.refuse_unreduced(self.name, operands)
         if arity := arity_of(self._shape_rule):
             arity.check(self.name, operands)
         mapped_axes, results = vmaps.axes(operands), []

@@ -9,7 +9,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
-from jaxact.primitives._core import avals
+from jaxact.primitives._core import avals, reduced
 from jaxact.shapes._core.axes import Abstract, Axis, Source
 
 # With None for a zero. Cotangents are listed in the same way.
@@ -43,8 +43,9 @@ class Vmaps:
         size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
         absorbed = not self.levels and all(i in batched for i in spanned)
         with_axis = batched if absorbed else spanned
+        # `jax.vmap`, which the rules go through, cannot map over a reduced array.
         moved = [
-            batching.bdim_at_front(x, dims[i], size) if i in with_axis else x
+            batching.bdim_at_front(reduced.replicated(x), dims[i], size) if i in with_axis else x
             for i, x in enumerate(operands)
         ]
         level = tuple(dim is not None for dim in dims)
@@ -107,7 +108,8 @@ class Vmaps:
         known = tuple(None if isinstance(x, ad.UndefinedPrimal) else x for x in operands)
         results = jax.vmap(example, in_axes=(0, _in_axes(level)))(cotangents, known)
         return [
-            ct if ct is None or has else ct.sum(0) for ct, has in zip(results, level, strict=True)
+            ct if ct is None or has else reduced.sum_leading_axes(ct, 1, x.aval)
+            for x, ct, has in zip(operands, results, level, strict=True)
         ]
 
 

@@ -10,10 +10,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxact import _sparse
+from jaxact._sparse import SparseArray
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.reduced import accepts_reduced, replicated
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._linear import operators, padding as padding_modes
 from jaxact.primitives._linear.options import (
@@ -31,9 +33,12 @@ from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.layouts import Layout, is_channels_first
 from jaxact.shapes._core.placement import Padding, PerAxis
-from jaxact.shapes._linear import ConvPadding, Layer
+from jaxact.shapes._linear import ConvPadding, Layer, Precision
 
 PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
+
+# The products' transposition rules give unreduced cotangents themselves.
+_product = partial(accepts_reduced, as_they_are=["x", "kernel", "bias"], like_data=False)
 
 
 def dense(
@@ -64,9 +69,7 @@ def dense(
     types = read_types(name, [*values, bias], preferred_element_type)
     precision = read_precision(name, precision)
     if _sparse.is_sparse(left) or _sparse.is_sparse(right):
-        wide = widest_accumulator(*types)
-        y = _sparse.matmul(left, right, wide, precision)
-        return (y if bias is None else y + to_rank(bias.astype(wide), y.ndim)).astype(types.result)
+        return _sparse_dense(left, right, bias, types, precision)
     layer = Layer(Geometry(), right.shape[0], right.shape[1], precision=precision)
     return _dense(left, right, bias, layer, types)
 
@@ -193,8 +196,22 @@ def _apply(
 
 
 @partial(jax.jit, static_argnames=("layer", "types"))
+@_product("dense")
 def _dense(x: Array, kernel: Array, bias: Array | None, layer: Layer, types: Types) -> Array:
     return _apply(operators.dense.forward, (x, kernel, bias), layer, types)
+
+
+@accepts_reduced("dense", like_data=False)
+def _sparse_dense(
+    x: Array | SparseArray,
+    kernel: Array | SparseArray,
+    bias: Array | None,
+    types: Types,
+    precision: Precision,
+) -> Array:
+    wide = widest_accumulator(*types)
+    y = _sparse.matmul(x, kernel, wide, precision)
+    return (y if bias is None else y + to_rank(bias.astype(wide), y.ndim)).astype(types.result)
 
 
 def _channels_last(x: Array, kernel: Array, rank: int, channels_first: bool) -> tuple[Array, Array]:
@@ -206,11 +223,12 @@ def _trimmed(kernel: Array, layer: Layer) -> tuple[Array, Layer]:
     """Drops the taps that only ever meet padding."""
     geometry = layer.geometry.trimmed()
     if geometry.window != layer.geometry.window:
-        kernel = kernel[tuple(axis.useful_taps for axis in layer.geometry.axes)]
+        kernel = replicated(kernel)[tuple(axis.useful_taps for axis in layer.geometry.axes)]
     return kernel, layer._replace(geometry=geometry)
 
 
 @partial(jax.jit, static_argnames=("layer", "types", "channels_first", "mode"))
+@_product("conv")
 def _conv(
     x: Array,
     kernel: Array,
@@ -224,7 +242,7 @@ def _conv(
     x, kernel = _channels_last(x, kernel, geometry.rank, channels_first)
     if mode != "constant" and 0 not in geometry.inputs:
         # The copies of a border entry have their gradients summed, which has to be in float32.
-        x = weak_like(padding_modes.pad(widen(x), geometry, mode), x)
+        x = weak_like(padding_modes.pad(widen(replicated(x)), geometry, mode), x)
         types = types._replace(operands=accumulator_type(types.operands))
         layer = layer._replace(geometry=geometry.without_padding(geometry.padded))
     kernel, layer = _trimmed(kernel, layer)
@@ -233,6 +251,7 @@ def _conv(
 
 
 @partial(jax.jit, static_argnames=("layer", "types", "channels_first"))
+@_product("conv_transpose")
 def _conv_transpose(
     x: Array, kernel: Array, bias: Array | None, layer: Layer, types: Types, channels_first: bool
 ) -> Array:

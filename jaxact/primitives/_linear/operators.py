@@ -12,14 +12,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
+from jaxact import _compat
 from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._linear import candidates
+from jaxact.primitives._core import reduced
 from jaxact.primitives._core.derivatives import total
 from jaxact.primitives._core.operator import Operator, TransposeRule, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.axes import ShapeRule
+from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._linear import Layer
 
 
@@ -36,11 +39,12 @@ _bias_grad = define(
 )
 
 
-def _cotangent(operand: Linear, operator: Operator, *arrays: Any, **params: object) -> Array | None:
-    """The cotangent of `operand`, which `operator` gives from `arrays`, if one is asked for."""
-    if not isinstance(operand, ad.UndefinedPrimal):
+def _bias_cotangent(bias: Linear, dy: Array) -> Array | None:
+    if not isinstance(bias, ad.UndefinedPrimal):
         return None
-    return operator.bind(*arrays, dtype=operand.aval.dtype, **params)
+    if _compat.unreduced_axes(bias.aval):
+        return reduced.sum_leading_axes(widen(dy), dy.ndim - 1, bias.aval).astype(bias.aval.dtype)
+    return _bias_grad.bind(dy, dtype=bias.aval.dtype)
 
 
 def _bilinear_jvp(
@@ -50,7 +54,8 @@ def _bilinear_jvp(
     (a, b), (da, db) = primals[:2], tangents[:2]
     dbias = [tangent for tangent in tangents[2:] if tangent is not None]
     if da is None and db is None:
-        return result, jnp.broadcast_to(widen(dbias[0]), result.shape).astype(result.dtype)
+        along_bias = reduced.spread(widen(dbias[0]), result)
+        return result, jnp.broadcast_to(along_bias, result.shape).astype(result.dtype)
     # The bias's tangent joins one of the products before that is rounded.
     along_a = None if da is None else operator.bind(da, b, *dbias, **params)
     along_b = None if db is None else operator.bind(a, db, *(dbias if da is None else []), **params)
@@ -92,30 +97,54 @@ class Products:
             kernel_gradient, shapes.kernel_gradient, self._kernel_gradient_transpose, batched=()
         )
 
+    def _cotangent(
+        self, operand: Linear, product: Operator, a: Any, b: Any, *, layer: Layer
+    ) -> Array | None:
+        """The cotangent of `operand`, which `product` gives from a and b, if one is asked for."""
+        if not isinstance(operand, ad.UndefinedPrimal):
+            return None
+        aval = operand.aval
+        if product is self.kernel_gradient:
+            summed = [(axis, axis) for axis in range(len(layer.geometry.batch(a.shape)))]
+        elif layer.geometry.rank == 0:
+            summed = [(-1, -2 if product is self.forward else -1)]
+        else:  # XLA would gather the operands of a convolution for each shard of the channels.
+            summed = []
+
+        def of_shard(a: Array, b: Array) -> Array:
+            part = layer
+            if product is not self.kernel_gradient:
+                part = layer._replace(in_channels=b.shape[-2], out_channels=b.shape[-1])
+            return product.bind(a, b, layer=part, dtype=accumulator_type(aval.dtype))
+
+        if (terms := reduced.sum_over_shards(of_shard, (a, b), summed, aval)) is not None:
+            return terms.astype(aval.dtype)
+        return product.bind(a, b, layer=layer, dtype=aval.dtype)
+
     def _forward_transpose(
         self, dy: Array, x: Linear, kernel: Linear, *bias: Linear, layer: Layer, **_: object
     ) -> Tangents:
         return [
-            _cotangent(x, self.data_gradient, dy, kernel, layer=layer),
-            _cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_cotangent(operand, _bias_grad, dy) for operand in bias),
+            self._cotangent(x, self.data_gradient, dy, kernel, layer=layer),
+            self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
+            *(_bias_cotangent(operand, dy) for operand in bias),
         ]
 
     def _data_gradient_transpose(
         self, x: Array, dy: Linear, kernel: Linear, *bias: Linear, layer: Layer, **_: object
     ) -> Tangents:
         return [
-            _cotangent(dy, self.forward, x, kernel, layer=layer),
-            _cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_cotangent(operand, _bias_grad, x) for operand in bias),
+            self._cotangent(dy, self.forward, x, kernel, layer=layer),
+            self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
+            *(_bias_cotangent(operand, x) for operand in bias),
         ]
 
     def _kernel_gradient_transpose(
         self, kernel: Array, x: Linear, dy: Linear, *, layer: Layer, **_: object
     ) -> Tangents:
         return [
-            _cotangent(x, self.data_gradient, dy, kernel, layer=layer),
-            _cotangent(dy, self.forward, x, kernel, layer=layer),
+            self._cotangent(x, self.data_gradient, dy, kernel, layer=layer),
+            self._cotangent(dy, self.forward, x, kernel, layer=layer),
         ]
 
 

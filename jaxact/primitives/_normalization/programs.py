@@ -16,6 +16,7 @@ from jaxact.primitives._core.arguments import as_float, as_mask
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._normalization import operators
 from jaxact.primitives._normalization.operators import measure, standardizing
 from jaxact.shapes import _normalization as shapes
@@ -42,7 +43,8 @@ jax.export.register_namedtuple_serialization(BatchStats, serialized_name="jaxact
 def _parameter(name: str, argument: str, value: Array, x: Array, axes: Sequence[int]) -> Array:
     """A parameter that varies along `axes`, at x's rank and in the type of its statistics."""
     value = as_float(name, value).astype(accumulator_type(x.dtype))
-    return value.reshape(shapes.parameter_shape(name, argument, value.shape, x.shape, axes))
+    shape = shapes.parameter_shape(name, argument, value.shape, x.shape, axes)
+    return spread(value, x, shape)
 
 
 def _scale_and_bias(
@@ -61,9 +63,11 @@ def _apply(
     axes: tuple[int, ...],
     narrow_dtype: np.dtype,
 ) -> Array:
-    """Applies an affine map that is constant along `axes`."""
-    spread = [jnp.broadcast_to(a, reduced_shape(x.shape, axes)) for a in coefficients]
-    return affine(x, *spread, axes=axes, dtype=x.dtype, narrow_dtype=narrow_dtype)
+    """Applies an affine map that is constant along `axes`, but for those where it is spread."""
+    alike = jnp.broadcast_arrays(*coefficients)
+    axes = tuple(axis for axis in axes if alike[0].shape[axis] == 1)
+    full = [jnp.broadcast_to(a, reduced_shape(x.shape, axes)) for a in alike]
+    return affine(x, *full, axes=axes, dtype=x.dtype, narrow_dtype=narrow_dtype)
 
 
 def _is_one_entry(shape: Shape, axes: Sequence[int]) -> bool:
@@ -102,6 +106,7 @@ def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[
 
 
 @partial(jax.jit, static_argnames=("axis", "axis_name"))
+@accepts_reduced("batch_norm")
 def batch_norm(
     x: Array,
     scale: Array | None,
@@ -148,6 +153,7 @@ def batch_norm(
 
 
 @partial(jax.jit, static_argnames="axis")
+@accepts_reduced("batch_norm_inference", as_they_are=["mean", "var", "scale", "bias"])
 def batch_norm_inference(
     x: Array,
     mean: Array,
@@ -168,6 +174,7 @@ def batch_norm_inference(
 
 
 @partial(jax.jit, static_argnames="unbiased")
+@accepts_reduced("update_running_stats")
 def update_running_stats(
     mean: Array,
     var: Array,
@@ -197,7 +204,8 @@ def update_running_stats(
 
 def _row_parameter(name: str, argument: str, value: Array, x: Array, axes: Sequence[int]) -> Array:
     value = as_float(name, value).astype(accumulator_type(x.dtype))
-    return value.reshape(shapes.row_parameter_shape(name, argument, value.shape, x.shape, axes))
+    shape = shapes.row_parameter_shape(name, argument, value.shape, x.shape, axes)
+    return spread(value, x, shape)
 
 
 def _row_operands(
@@ -211,6 +219,7 @@ def _row_operands(
 
 
 @partial(jax.jit, static_argnames="axes")
+@accepts_reduced("layer_norm", as_they_are=["scale", "bias"])
 def layer_norm(
     x: Array,
     scale: Array | None,
@@ -227,6 +236,7 @@ def layer_norm(
 
 
 @partial(jax.jit, static_argnames="axes")
+@accepts_reduced("rms_norm", as_they_are=["scale"])
 def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -> Array:
     x, eps, scale = _row_operands("rms_norm", x, eps, scale, axes)
     y = operators.rms_norm(x, eps, scale, axes=axes, centered=False)
@@ -234,6 +244,7 @@ def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -
 
 
 @partial(jax.jit, static_argnames=("grouped_shape", "channels_first"))
+@accepts_reduced("group_norm", as_they_are=["scale", "bias"])
 def group_norm(
     x: Array,
     scale: Array | None,

@@ -14,6 +14,7 @@ from jaxact.primitives._core.arguments import as_float
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._pooling import operators
 from jaxact.shapes import _pooling as shapes
@@ -40,17 +41,20 @@ class Pool(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="pool")
+@accepts_reduced("{pool.name}")
 def max_pool(x: Array, pool: Pool) -> Array:
     return pool.leave(operators.max_pool(pool.enter(x, keep_integers=True), geometry=pool.geometry))
 
 
 @partial(jax.jit, static_argnames=("pool", "operator", "counted"))
+@accepts_reduced("{pool.name}")
 def sum_pool(x: Array, pool: Pool, operator: Operator, counted: Geometry | None) -> Array:
     x = pool.enter(x, complex_ok=True)
     return pool.leave(operator(x, geometry=pool.geometry, counted=counted))
 
 
 @partial(jax.jit, static_argnames=("pool", "p"))
+@accepts_reduced("{pool.name}")
 def lp_pool(x: Array, pool: Pool, p: float) -> Array:
     x = pool.enter(x)
     if p == math.inf:
@@ -60,6 +64,7 @@ def lp_pool(x: Array, pool: Pool, p: float) -> Array:
 
 
 @partial(jax.jit, static_argnames="pool")
+@accepts_reduced("{pool.name}")
 def max_pool_with_indices(x: Array, pool: Pool) -> tuple[Array, Array]:
     geometry = pool.geometry
     dtype = shapes.index_type(pool.name, geometry.inputs)
@@ -75,6 +80,7 @@ def max_pool_with_indices(x: Array, pool: Pool) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnames=("size", "channels_first"))
+@accepts_reduced("max_unpool")
 def max_unpool(y: Array, indices: Array, size: Shape, channels_first: bool) -> Array:
     rank = len(size)
     y = to_channels_last(as_float("max_unpool", y), rank, channels_first)
@@ -85,6 +91,7 @@ def max_unpool(y: Array, indices: Array, size: Shape, channels_first: bool) -> A
 
 
 @partial(jax.jit, static_argnames="pool")
+@accepts_reduced("{pool.name}")
 def adaptive_max_pool(x: Array, pool: Pool) -> Array:
     x, geometry = pool.enter(x), pool.geometry
     if _has_no_bins(x, geometry):
@@ -95,6 +102,7 @@ def adaptive_max_pool(x: Array, pool: Pool) -> Array:
 
 
 @partial(jax.jit, static_argnames="pool")
+@accepts_reduced("{pool.name}")
 def adaptive_avg_pool(x: Array, pool: Pool) -> Array:
     x, geometry = pool.enter(x, complex_ok=True), pool.geometry
     if _has_no_bins(x, geometry):

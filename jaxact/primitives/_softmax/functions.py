@@ -14,6 +14,7 @@ from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_f
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._softmax import operators
 from jaxact.shapes._core.arguments import Axes, axes_from_end, real
 from jaxact.shapes._core.dtypes import accumulator_type, is_float8
@@ -84,6 +85,7 @@ def _call(
 
 
 @partial(jax.jit, static_argnames=("operator", "axes"))
+@accepts_reduced("{operator.name}", as_they_are=["divisor"])
 def _softmax(
     x: Array,
     where: Array | None,
@@ -105,6 +107,7 @@ def _softmax(
         return operator(x, *map(lax.stop_gradient, scale), axes=axes)
 
     if divisor is not None:
+        divisor = spread(divisor, x)
         return weak_like(apply(_divide(widen(x), as_float(name, divisor), axes)).astype(x.dtype), x)
     if scale is None:
         return rounded_once(apply, x)
