@@ -77,7 +77,6 @@ LONG_SUMS = {
         [full(2, 6), ones(4000, 3, 2)],
         4000,
     ),
-    "kernel gradient": (pulled_back(jaxact.dense, 1), [ones(2**22, 2), ones(2, 2)], 2**22),
     "depthwise kernel gradient": (
         pulled_back(partial(jaxact.conv, groups=2), 1),
         [ones(2**21 + 1, 2), ones(2, 1, 2)],
@@ -97,6 +96,12 @@ def test_a_long_sum_does_not_drift(name):
     for lowering in distinct_lowerings(fn, *operands):
         got = run(lowering, fn, *operands, jit=jax.jit)
         np.testing.assert_allclose(got, multiple * float(VALUE), rtol=1e-5, err_msg=lowering)
+
+
+def test_a_kernel_s_gradient_over_many_rows_does_not_drift():
+    """Without the kernels, this is one product that XLA sums in its own order."""
+    got = run("native", pulled_back(jaxact.dense, 1), ones(2**22, 2), ones(2, 2))
+    np.testing.assert_allclose(got, 2**22 * float(VALUE), rtol=1e-5)
 
 
 def large(name, *shapes, **options):

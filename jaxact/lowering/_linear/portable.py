@@ -1,6 +1,5 @@
 """Dense and convolution, and their two gradients, as sums over the window's taps."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,11 +12,8 @@ from jaxact.lowering._core.arrays import add_spatial, pad_spatial, to_rank, wide
 from jaxact.lowering._linear.groups import flatten_taps, merge_groups, split_groups, swap_channels
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.geometry import WindowAxis
-from jaxact.shapes._core.sizes import Dim, is_empty, known_less
+from jaxact.shapes._core.sizes import Dim, is_empty
 from jaxact.shapes._linear import Layer
-
-# From this many entries on, XLA computes a product of two matrices in blocks.
-_LEAST_BLOCKED_ENTRIES = 16
 
 
 def matmul(x: Array, matrix: Array, layer: Layer) -> Array:
@@ -37,22 +33,11 @@ def outer_sum(x: Array, dy: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by its matrix."""
     groups, precision, wide = layer.groups, layer.precision, accumulator_type(x.dtype)
     rows, group = tuple(range(x.ndim - 1)), (x.ndim - 1,)
-    if _is_summed_in_one_run(x, dy, groups):
-        x, dy = (split_groups(widen(a), groups) for a in (x, dy))
-        terms = jnp.swapaxes(x, -1, -2)[..., None] * dy[..., None, :, :]
-        return merge_groups(terms.sum(rows, promote_integers=False))
     if groups == 1:
         return lax.dot_general(x, dy, ((rows, rows), ((), ())), precision, wide)
     x, dy = split_groups(x, groups), split_groups(dy, groups)
     blocks = lax.dot_general(x, dy, ((rows, rows), (group, group)), precision, wide)
     return merge_groups(jnp.swapaxes(blocks, 0, 1))
-
-
-def _is_summed_in_one_run(x: Array, dy: Array, groups: int) -> bool:
-    """Whether XLA's product would drift: on CPU it adds up a thin one's rows one after another."""
-    rows, inputs, outputs = math.prod(x.shape[:-1]), x.shape[-1] // groups, dy.shape[-1] // groups
-    is_thin = 1 in (inputs, outputs) or known_less(inputs * outputs, _LEAST_BLOCKED_ENTRIES)
-    return is_thin and known_less(loops.LONGEST_RUN, rows)
 
 
 def transposed_matmul(dy: Array, kernel: Array, layer: Layer) -> Array:
