@@ -66,6 +66,11 @@ def test_a_new_temperature_is_not_compiled_again(fn, dtype, caplog):
     np.testing.assert_array_equal(y, fn(4 * x))
 
 
+@pytest.mark.parametrize("fn", PARAMETRIC)
+def test_a_nan_reaches_the_parameter_s_gradient(fn):
+    assert np.isnan(jax.grad(lambda p: fn(jnp.array([np.nan, -1.0]), p).sum())(0.25))
+
+
 @pytest.mark.parametrize("alpha", [0, 0.0, np.float32(0), [1, 0], np.zeros(2), jnp.zeros])
 def test_celu_refuses_any_known_alpha_of_0(alpha):
     with pytest.raises(ValueError, match="celu: alpha must not be 0"):

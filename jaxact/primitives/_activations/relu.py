@@ -65,7 +65,7 @@ def _leaky_relu(x: Array, alpha: float | Array) -> Array:
     x = jnp.where((alpha == 0) & (x == -jnp.inf), 0, x)
     # AVX-512 skips a multiplication by a selected 1. A subnormal x compares equal to 0, so it is
     # multiplied by 0: with 1, a negative one would come back as it is.
-    return x * jnp.where(x > 0, 1, jnp.where(x < 0, alpha, jnp.zeros_like(x)))
+    return x * jnp.where(x > 0, 1, jnp.where(x == 0, jnp.zeros_like(x), alpha))
 
 
 _LEAKY_RELU = Elementwise(
