@@ -25,10 +25,12 @@ import numpy as np
 from tqdm import tqdm
 
 import jaxact
+from jaxact.lowering._core.setting import Setting, use_setting
+from jaxact.lowering._native import library
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import accuracy_report as report
-from fingerprints import fingerprint
+from fingerprints import fingerprint, kernel_fingerprint
 from references import activations as references
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -49,9 +51,15 @@ def programs(module: Any, name: str) -> list[Any]:
     return [jax.jit(f) for f in (value, jax.vmap(first), jax.vmap(jax.grad(first)))]
 
 
-def jax_contender(module: Any, name: str) -> Contender:
-    compiled = programs(module, name)
-    return lambda x: [program(x) for program in compiled]
+def jax_contender(module: Any, name: str, setting: str = "xla") -> Contender:
+    """Under the setting "auto" these are jaxact's kernels, which have no second derivative."""
+    compiled = programs(module, name)[: 2 if setting == "auto" else 3]
+
+    def run(x: np.ndarray) -> list[Any]:
+        with use_setting(Setting(setting, ignores_speed=True)):
+            return [program(x) for program in compiled]
+
+    return run
 
 
 def torch_contender(name: str) -> Contender | None:
@@ -83,7 +91,7 @@ def peers(name: str) -> dict[str, Contender]:
     found = {"torch": torch_contender(name)}
     if name.startswith("gelu") or hasattr(stock, name):
         found = {"jax": jax_contender(stock, name), **found}
-    return {library: contender for library, contender in found.items() if contender is not None}
+    return {peer: contender for peer, contender in found.items() if contender is not None}
 
 
 def straight_lines(name: str, start: int) -> np.ndarray | None:
@@ -110,7 +118,7 @@ def compiled_errors(name: str, x: Any, results: list[Any], lines: Any) -> list[j
     else:
         truths = [intercept + slope * x for intercept, slope in lines]
     errors = []
-    for order, (got, true) in enumerate(zip(results, truths, strict=True)):
+    for order, (got, true) in enumerate(zip(results, truths, strict=False)):
         got, true = got.astype(jnp.float64), jnp.asarray(true, jnp.float64)
         error = references.ulp_error(name, order, x, got, true, np.float32, jnp)
         errors.append(error.astype(jnp.float32))
@@ -168,11 +176,12 @@ def sweep(
     return record
 
 
-def meets_bounds(name: str, record: dict[str, Any]) -> bool:
-    pairs = list(zip(record["worst"], references.REFERENCES[name].bounds, strict=True))
+def meets_bounds(name: str, form: str, record: dict[str, Any]) -> bool:
+    bounds = references.REFERENCES[name].bounds
+    pairs = [pair for pair in zip(record["worst"], bounds, strict=True) if pair[0]]
     met = all(worst["ulp"] <= bound for worst, bound in pairs)
     cells = (f"{worst['ulp']:5.2f} of {bound:<2} at {worst['x']:<15}" for worst, bound in pairs)
-    print(f"{name:17}", *cells, "ok" if met else "MISSED", flush=True)
+    print(f"{name:17}{form:7}", *cells, "ok" if met else "MISSED", flush=True)
     return met
 
 
@@ -199,21 +208,48 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def save(name: str, records: dict[str, Any]) -> None:
+    results = load()
+    results[name] = {**results.get(name, {}), **records}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def check_formulas(name: str, arguments: argparse.Namespace) -> bool:
+    """Sweeps the StableHLO, and the peers with it."""
+    entry, digest = load().get(name, {}), fingerprint(references.function(jaxact, name))
+    if not (arguments.resume and entry.get("fingerprint") == digest):
+        ours = sweep(name, jax_contender(jaxact, name), arguments.stride, "jaxact")
+        entry = {"fingerprint": digest, "jax_version": jax.__version__, "jaxact": ours}
+        if arguments.stride == 1:
+            for peer, contender in peers(name).items():
+                stride = arguments.peer_stride
+                entry[peer] = sweep(name, contender, stride, peer, normal_only=True)
+            save(name, entry)
+    return meets_bounds(name, "", entry["jaxact"])
+
+
+def check_kernels(name: str, arguments: argparse.Namespace) -> bool:
+    """Sweeps the kernels, if the activation has any and they run here."""
+    function = references.function(jaxact, name)
+    (use,) = jaxact.explain(function, jax.ShapeDtypeStruct((2**30,), np.float32))
+    if use.implementation != "native":
+        return True
+    record, digest = load().get(name, {}).get("kernel", {}), kernel_fingerprint(function)
+    if not (arguments.resume and record.get("fingerprint") == digest):
+        record = sweep(name, jax_contender(jaxact, name, "auto"), arguments.stride, "kernel")
+        record = {"fingerprint": digest, "isa": library.status().library.isa, **record}
+        record.pop("curves", None)
+        if arguments.stride == 1:
+            save(name, {"kernel": record})
+    return meets_bounds(name, "kernel", record)
+
+
 def main() -> int:
     arguments = parse_arguments()
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     all_met = True
     for name in arguments.names or references.REFERENCES:
-        entry, digest = load().get(name, {}), fingerprint(references.function(jaxact, name))
-        if not (arguments.resume and entry.get("fingerprint") == digest):
-            ours = sweep(name, jax_contender(jaxact, name), arguments.stride, "jaxact")
-            entry = {"fingerprint": digest, "jax_version": jax.__version__, "jaxact": ours}
-            if arguments.stride == 1:
-                for library, contender in peers(name).items():
-                    stride = arguments.peer_stride
-                    entry[library] = sweep(name, contender, stride, library, normal_only=True)
-                RESULTS.write_text(json.dumps({**load(), name: entry}, indent=1) + "\n")
-        all_met &= meets_bounds(name, entry["jaxact"])
+        all_met &= check_formulas(name, arguments) & check_kernels(name, arguments)
     if arguments.stride == 1:
         report.write(load(), {name: r.bounds for name, r in references.REFERENCES.items()})
     return 0 if all_met else 1

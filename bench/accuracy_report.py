@@ -44,7 +44,9 @@ def _own_table(results: Results, bounds: Bounds) -> str:
         for worst, bound in zip(results[name]["jaxact"]["worst"], bounds[name], strict=True):
             where = worst["x"] if worst["ulp"] and worst["x"] != "nan" else ""
             rows[-1] += [f"{_figure(worst)} ({bound})", where]
-    return _table(["", "value", "at", "first", "at", "second", "at"], rows)
+        kernel = results[name].get("kernel")
+        rows[-1].append(" / ".join(map(_figure, kernel["worst"][:2])) if kernel else "")
+    return _table(["", "value", "at", "first", "at", "second", "at", "kernels"], rows)
 
 
 def _peer_table(results: Results, bounds: Bounds) -> str:

@@ -1,6 +1,7 @@
 """Prepares one workload for each library: its data in that library's layout, and calls to time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from libraries import Torch
-from workloads import Workload
+from workloads import Operand, Workload
 
 from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.uses import lowerings_in
@@ -22,7 +23,7 @@ class Contender(NamedTuple):
     forward: Callable[[], object]
     both: Callable[[], object]
     results: list[np.ndarray]
-    # jaxact's candidates that would take one of its calls, but are not the first to.
+    # jaxact's candidates that could take one of its calls, but are not chosen.
     other_forms: Sequence[str] = ()
 
 
@@ -35,35 +36,37 @@ def first_order(kind: str, rank: int) -> tuple[int, ...]:
     return orders.get(kind, tuple(range(rank)))
 
 
-def _kinds(row: Workload, result_rank: int) -> list[str]:
-    """The kinds of the result and the operands."""
+def _operands(row: Workload, result: np.ndarray) -> list[Operand]:
+    """The result and the operands."""
     data = row.operands[0]
-    return [
-        data.kind if result_rank == len(data.shape) else "plain",
-        *(x.kind for x in row.operands),
-    ]
+    kind = data.kind if result.ndim == len(data.shape) else "plain"
+    return [Operand(kind, result.shape), *row.operands]
 
 
-def _moved(
-    arrays: Sequence[np.ndarray], kinds: Sequence[str], back: bool = False
-) -> list[np.ndarray]:
-    orders = (first_order(kind, x.ndim) for x, kind in zip(arrays, kinds, strict=True))
-    return [
-        x.transpose(np.argsort(order) if back else order)
-        for x, order in zip(arrays, orders, strict=True)
-    ]
+def _moved(row: Workload, arrays: Sequence[np.ndarray], back: bool = False) -> list[np.ndarray]:
+    """The result and the operands in the channels-first layout, or back from it."""
+    moved = []
+    for x, (kind, _, stacked) in zip(arrays, _operands(row, arrays[0]), strict=True):
+        order = [0] * stacked + [axis + stacked for axis in first_order(kind, x.ndim - stacked)]
+        moved.append(x.transpose(np.argsort(order) if back else order))
+    return moved
 
 
 def in_jax(
-    row: Workload, library: Any, setting: Setting, arrays: Sequence[np.ndarray]
+    row: Workload,
+    library: Any,
+    setting: Setting,
+    arrays: Sequence[np.ndarray],
+    wrap: Callable[..., Any] = lambda fn: fn,
 ) -> Contender:
     """`arrays` are the cotangent and the operands."""
-    kinds = _kinds(row, arrays[0].ndim) if row.first else ["plain"] * len(arrays)
-    cotangent, *operands = (jnp.asarray(x, row.dtype) for x in _moved(arrays, kinds))
+    cotangent, *operands = (
+        jnp.asarray(x, row.dtype) for x in (_moved(row, arrays) if row.first else arrays)
+    )
 
     def forward(*operands: jax.Array) -> jax.Array:
         with use_setting(setting):
-            return row.run(library(row.first), *operands)
+            return wrap(partial(row.run, library(row.first)))(*operands)
 
     @jax.jit
     def both(cotangent: jax.Array, *operands: jax.Array) -> list[jax.Array]:
@@ -80,8 +83,8 @@ def in_jax(
     return Contender(
         lambda: jitted(*operands).block_until_ready(),
         lambda: jax.block_until_ready(both(cotangent, *operands)),
-        _moved(results, kinds, back=True),
-        sorted({form for use in uses for form in use.forms()[1:]}),
+        _moved(row, results, back=True) if row.first else results,
+        sorted({form for use in uses for form in use.forms() if form != use.choice.candidate.name}),
     )
 
 
@@ -104,8 +107,11 @@ def finished(result: Any) -> Any:
 
 
 def in_torch(row: Workload, channels_last: bool, arrays: Sequence[np.ndarray]) -> Contender:
-    kinds, library = _kinds(row, arrays[0].ndim), Torch()
-    cotangent, *operands = (to_torch(x, row.dtype, channels_last) for x in _moved(arrays, kinds))
+    library = Torch()
+    cotangent, *operands = (
+        to_torch(x, row.dtype, channels_last and not operand.stacked)
+        for x, operand in zip(_moved(row, arrays), _operands(row, arrays[0]), strict=True)
+    )
     leaves = [x.detach().requires_grad_() for x in operands]
 
     def both() -> list[torch.Tensor]:
@@ -114,5 +120,5 @@ def in_torch(row: Workload, channels_last: bool, arrays: Sequence[np.ndarray]) -
 
     results = [x.detach().float().cpu().numpy() for x in both()]
     return Contender(
-        lambda: finished(row.run(library, *operands)), both, _moved(results, kinds, back=True)
+        lambda: finished(row.run(library, *operands)), both, _moved(row, results, back=True)
     )

@@ -18,25 +18,40 @@ import jaxact
 
 Array = Any
 
+ACTIVATIONS = [
+    *("softrelu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "mish", "elu", "log_sigmoid"),
+    *("relu", "leaky_relu", "hard_swish"),
+]
+
 
 class StockJax:
     """What Flax computes."""
 
-    softrelu, sigmoid, tanh, mish = map(
-        staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jnp.tanh, jax.nn.mish)
-    )
-    relu, relu6 = map(staticmethod, (jax.nn.relu, jax.nn.relu6))
-    softmax, log_softmax = map(staticmethod, (jax.nn.softmax, jax.nn.log_softmax))
-    gelu = staticmethod(partial(jax.nn.gelu, approximate=False))
+    _activations: Any = jax.nn
 
     def __init__(self, first: bool = False) -> None:
         self.first = first
 
-    def per_image(self, fn: Callable[[Array], Array], x: Array) -> Array:
-        return jax.vmap(fn)(x)
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        """The activations and softmaxes that need no translation."""
+        return getattr(self._activations, name)
 
-    def repeat(self, fn: Callable[[Array], Array], x: Array, times: int) -> Array:
-        return lax.scan(lambda x, _: (fn(x), None), x, length=times)[0]
+    def softrelu(self, x: Array) -> Array:
+        return self._activations.softplus(x)
+
+    def gelu(self, x: Array) -> Array:
+        return self._activations.gelu(x, approximate=False)
+
+    def gelu_tanh(self, x: Array) -> Array:
+        return self._activations.gelu(x, approximate=True)
+
+    def vmap(self, fn: Callable[..., Array], x: Array, parts: int, *weights: Array) -> Array:
+        y = jax.vmap(fn)(x.reshape(parts, -1, *x.shape[1:]), *weights)
+        return y.reshape(-1, *y.shape[2:])
+
+    def scan(self, fn: Callable[[Array], Array], x: Array, parts: int) -> Array:
+        y = lax.map(fn, x.reshape(parts, -1, *x.shape[1:]))
+        return y.reshape(-1, *y.shape[2:])
 
     def spatial_mean(self, x: Array) -> Array:
         return x.mean((1, 2))
@@ -45,8 +60,6 @@ class StockJax:
         return x @ w + b
 
     def conv(self, x: Array, w: Array, stride: int = 1, groups: int = 1) -> Array:
-        if x.ndim < w.ndim:
-            return self.conv(x[None], w, stride, groups)[0]
         space = "DHW"[5 - w.ndim :]
         data, kernel = (f"NC{space}", f"OI{space}") if self.first else (f"N{space}C", f"{space}IO")
         padding = [(k // 2, k // 2) for k in (w.shape[2:] if self.first else w.shape[:-2])]
@@ -55,12 +68,13 @@ class StockJax:
         )
 
     def conv_transpose(self, x: Array, w: Array) -> Array:
-        return lax.conv_transpose(x, w, (2, 2), "SAME", transpose_kernel=True)
+        numbers = ("NCHW", "OIHW", "NCHW") if self.first else None
+        return lax.conv_transpose(x, w, (2, 2), "SAME", None, numbers, transpose_kernel=True)
 
     def _pool(self, x: Array, start: float, combine: Any, size: int, stride: int) -> Array:
         def full(spatial: Any, other: Any) -> tuple[Any, ...]:
-            tail = (other, spatial, spatial) if self.first else (spatial, spatial, other)
-            return (other,) * (x.ndim - 3) + tail
+            space = (spatial,) * (x.ndim - 2)
+            return (other, other, *space) if self.first else (other, *space, other)
 
         padding = full(((size - 1) // 2,) * 2, (0, 0))
         return lax.reduce_window(x, start, combine, full(size, 1), full(stride, 1), padding)
@@ -69,7 +83,7 @@ class StockJax:
         return self._pool(x, -jnp.inf, lax.max, size, stride)
 
     def avg_pool(self, x: Array, size: int, stride: int) -> Array:
-        return self._pool(x, 0.0, lax.add, size, stride) / size**2
+        return self._pool(x, 0.0, lax.add, size, stride) / size ** (x.ndim - 2)
 
     def _normalize(self, x: Array, axes: tuple[int, ...], scale: Array, bias: Array) -> Array:
         wide = x.astype(jnp.float32)
@@ -95,10 +109,14 @@ class StockJax:
         factor = lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * scale
         return (wide * factor).astype(x.dtype)
 
-    def group_norm(self, x: Array, scale: Array, bias: Array) -> Array:
-        grouped = x.reshape(*x.shape[:-1], 32, -1)
-        y = self._normalize(grouped, (1, 2, 4), scale.reshape(32, -1), bias.reshape(32, -1))
-        return y.reshape(x.shape)
+    def group_norm(self, x: Array, scale: Array, bias: Array, groups: int) -> Array:
+        if self.first:
+            grouped, axes = x.reshape(len(x), groups, -1, *x.shape[2:]), (2, 3, 4)
+            parameters = (p.reshape(groups, -1, 1, 1) for p in (scale, bias))
+        else:
+            grouped, axes = x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4)
+            parameters = (p.reshape(groups, -1) for p in (scale, bias))
+        return self._normalize(grouped, axes, *parameters).reshape(x.shape)
 
     def lrn(self, x: Array) -> Array:
         squares = lax.reduce_window(x * x, 0.0, lax.add, (1, 1, 1, 5), (1,) * 4, "SAME")
@@ -106,12 +124,7 @@ class StockJax:
 
 
 class Jaxact(StockJax):
-    softrelu, sigmoid, tanh, mish = map(
-        staticmethod, (jaxact.softrelu, jaxact.sigmoid, jaxact.tanh, jaxact.mish)
-    )
-    relu, relu6 = map(staticmethod, (jaxact.relu, jaxact.relu6))
-    softmax, log_softmax = map(staticmethod, (jaxact.softmax, jaxact.log_softmax))
-    gelu = staticmethod(partial(jaxact.gelu, approximate=False))
+    _activations = jaxact
     dense, layer_norm, rms_norm = map(
         staticmethod, (jaxact.dense, jaxact.layer_norm, jaxact.rms_norm)
     )
@@ -129,44 +142,43 @@ class Jaxact(StockJax):
         return jaxact.conv(x, w, stride=stride, padding=padding, groups=groups, layout=self.layout)
 
     def conv_transpose(self, x: Array, w: Array) -> Array:
-        return jaxact.conv_transpose(x, w, stride=2, padding="SAME")
+        return jaxact.conv_transpose(x, w, stride=2, padding="SAME", layout=self.layout)
 
     def max_pool(self, x: Array, size: int, stride: int) -> Array:
         return jaxact.max_pool(
-            x, (size, size), stride=stride, padding=(size - 1) // 2, layout=self.layout
+            x, (size,) * (x.ndim - 2), stride=stride, padding=(size - 1) // 2, layout=self.layout
         )
 
     def avg_pool(self, x: Array, size: int, stride: int) -> Array:
         return jaxact.avg_pool(
-            x, (size, size), stride=stride, padding=(size - 1) // 2, layout=self.layout
+            x, (size,) * (x.ndim - 2), stride=stride, padding=(size - 1) // 2, layout=self.layout
         )
 
     def batch_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return jaxact.batch_norm(x, scale, bias, axis=1 if self.first else -1)[0]
 
-    def group_norm(self, x: Array, scale: Array, bias: Array) -> Array:
-        return jaxact.group_norm(x, 32, scale, bias)
+    def group_norm(self, x: Array, scale: Array, bias: Array, groups: int) -> Array:
+        return jaxact.group_norm(x, groups, scale, bias, layout=self.layout)
 
     def lrn(self, x: Array) -> Array:
         return jaxact.lrn(x, 5)
 
 
 class Torch:
-    softrelu, sigmoid, tanh, mish = map(
-        staticmethod, (F.softplus, torch.sigmoid, torch.tanh, F.mish)
-    )
-    relu, relu6, gelu = map(staticmethod, (F.relu, F.relu6, F.gelu))
-    softmax = staticmethod(partial(F.softmax, dim=-1))
-    log_softmax = staticmethod(partial(F.log_softmax, dim=-1))
-    dense = staticmethod(F.linear)
+    softrelu, tanh, log_sigmoid = map(staticmethod, (F.softplus, torch.tanh, F.logsigmoid))
+    hard_swish, dense = map(staticmethod, (F.hardswish, F.linear))
+    gelu_tanh = staticmethod(partial(F.gelu, approximate="tanh"))
 
-    def per_image(self, fn: Callable[[Array], Array], x: Array) -> Array:
-        return fn(x)
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        return getattr(F, name)
 
-    def repeat(self, fn: Callable[[Array], Array], x: Array, times: int) -> Array:
-        for _ in range(times):
-            x = fn(x)
-        return x
+    def vmap(self, fn: Callable[..., Array], x: Array, parts: int, *weights: Array) -> Array:
+        if not weights:
+            return fn(x)
+        return torch.vmap(fn)(x.unflatten(0, (parts, -1)), *weights).flatten(0, 1)
+
+    def scan(self, fn: Callable[[Array], Array], x: Array, parts: int) -> Array:
+        return torch.cat([fn(part) for part in x.chunk(parts)])
 
     def spatial_mean(self, x: Array) -> Array:
         return F.adaptive_avg_pool2d(x, 1).flatten(1)
@@ -179,10 +191,10 @@ class Torch:
         return F.conv_transpose2d(x, w, stride=2, padding=1)
 
     def max_pool(self, x: Array, size: int, stride: int) -> Array:
-        return F.max_pool2d(x, size, stride, (size - 1) // 2)
+        return (F.max_pool1d, F.max_pool2d)[x.ndim - 3](x, size, stride, (size - 1) // 2)
 
     def avg_pool(self, x: Array, size: int, stride: int) -> Array:
-        return F.avg_pool2d(x, size, stride, (size - 1) // 2)
+        return (F.avg_pool1d, F.avg_pool2d)[x.ndim - 3](x, size, stride, (size - 1) // 2)
 
     def batch_norm(self, x: Array, scale: Array, bias: Array) -> Array:
         return F.batch_norm(x, None, None, scale, bias, training=True)
@@ -198,8 +210,8 @@ class Torch:
     def rms_norm(self, x: Array, scale: Array) -> Array:
         return F.rms_norm(x, scale.shape, scale, 1e-6)
 
-    def group_norm(self, x: Array, scale: Array, bias: Array) -> Array:
-        return F.group_norm(x, 32, scale, bias)
+    def group_norm(self, x: Array, scale: Array, bias: Array, groups: int) -> Array:
+        return F.group_norm(x, groups, scale, bias)
 
     def lrn(self, x: Array) -> Array:
         return F.local_response_norm(x, 5)

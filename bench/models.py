@@ -98,9 +98,9 @@ def apply(model: Any, library: Any, parameters: list[Array], x: Array, training:
 
 
 def loss(model: Any, library: Any, parameters: list[Array], x: Array, targets: Array) -> Array:
-    return -(library.log_softmax(apply(model, library, parameters, x, True)) * targets).sum() / len(
-        x
-    )
+    return -(
+        library.log_softmax(apply(model, library, parameters, x, True), -1) * targets
+    ).sum() / len(x)
 
 
 def in_jax(model: Any, library: Any, training: bool, data: Any) -> tuple[Callable[[], Array], int]:

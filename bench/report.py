@@ -12,8 +12,25 @@ MODES = ("forward", "both")
 PEERS = {"torch": "PyTorch", "jax": "stock JAX"}
 
 
-def speedups(rows: list[Row], peer: str) -> list[float]:
-    return [row[mode][peer] / row[mode]["jaxact"] for row in rows for mode in MODES]
+# Below this, PyTorch's time for a call is mostly Python's.
+LEAST_TORCH_SECONDS = 2e-4
+
+
+def speedups(rows: list[Row], peer: str, ours: str = "jaxact") -> list[float]:
+    """Those of the pairs that both contenders ran, and that are fair to PyTorch."""
+    return [
+        times[peer] / times[ours]
+        for row in rows
+        for times in map(row.get, MODES)
+        if {peer, ours} <= set(times) and (peer != "torch" or _is_fair_to_torch(row, times))
+    ]
+
+
+def _is_fair_to_torch(row: Row, times: dict[str, float]) -> bool:
+    """Leaves out short calls, and those for which it has no fast kernel."""
+    if re.search(r"lrn|rms_norm|depthwise \d+[ ,]|weights", row["name"]):
+        return False
+    return times["torch"] / row["steps"] >= LEAST_TORCH_SECONDS
 
 
 def line(row: Row) -> str:
@@ -34,24 +51,29 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
 
 
 def summary(rows: list[Row]) -> str:
-    """jaxact's speed over each peer's: the geometric mean, and the worst pair."""
-    peers = [peer for peer in PEERS if all(peer in row["both"] for row in rows)]
+    """jaxact's speed over each peer's: the geometric mean, the worst pair, and how many lose."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(f"all {row['set']} rows", []).append(row)
-        if row["set"] == "core":
-            groups.setdefault(f"core: {row['family']}", []).append(row)
-    header = [
-        "rows",
-        "pairs",
-        *(f"{kind} against {PEERS[p]}" for p in peers for kind in ("mean", "worst")),
-    ]
+        if row["set"] == "drawn":
+            groups.setdefault(row["family"], []).append(row)
+
+    def cell(ratios: list[float]) -> str:
+        if not ratios:
+            return ""
+        losses = f"{sum(ratio < 0.8 for ratio in ratios)} of {len(ratios)}"
+        return f"{geometric_mean(ratios):.2f}×, {min(ratios):.2f}×, {losses}"
+
+    comparisons = {
+        "against PyTorch": ("torch",),
+        "against stock JAX": ("jax",),
+        "`accelerate` against stock JAX": ("jax", "accelerate"),
+    }
     lines = [
-        [name, str(2 * len(group))]
-        + [f"{f(speedups(group, p)):.2f}×" for p in peers for f in (geometric_mean, min)]
+        [name, *(cell(speedups(group, *pair)) for pair in comparisons.values())]
         for name, group in groups.items()
     ]
-    return _table(header, lines)
+    return _table(["rows", *comparisons], lines)
 
 
 def details(rows: list[Row], ceilings: dict[str, float]) -> str:
@@ -100,21 +122,18 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
     rows, ceilings = results["rows"], results["ceilings"]
-    eager = results["eager"]
+    eager, named = results["eager"], [row for row in rows if row["set"] == "named"]
     blocks = {
         "summary": summary(rows),
         "ceilings": f"{ceilings['bytes'] / 1e9:.0f} GB/s and {ceilings['flops'] / 1e9:.0f} GFLOP/s",
         "eager": _table(list(eager), [[f"{ratio:.2f}" for ratio in eager.values()]]),
-        **{
-            name: details([row for row in rows if row["set"] == name], ceilings)
-            for name in ("core", "varied")
-        },
+        "named": details(named, ceilings),
     }
     text = args.page.read_text()
     for name, block in blocks.items():
         text = re.sub(f"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{block}\n\2", text, flags=re.S)
     args.page.write_text(text)
-    chart(rows, args.page.with_suffix(".png"))
+    chart(named, args.page.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from libraries import Jaxact
 from timing import best_times, keep_freed_memory
-from workloads import CORE, Workload, conv, depthwise, pool
+from workloads import NAMED, Workload, conv, depthwise, pool
 
 import jaxact
 
@@ -54,10 +54,10 @@ def main() -> None:
     keep_freed_memory()
     for setting in ("auto", "xla", "portable"):
         seconds, name = max(
-            (compile_seconds(row, setting), row.name) for row in CORE + LARGE_WINDOWS
+            (compile_seconds(row, setting), row.name) for row in NAMED + LARGE_WINDOWS
         )
         print(f"slowest to trace and compile with gradients, {setting}: {seconds:.2f} s ({name})")
-    for row in CORE:
+    for row in NAMED:
         (usual, usual_bytes), (tenfold, tenfold_bytes) = prepared(row, 1), prepared(row, 10)
         times = best_times({"usual": usual, "tenfold": tenfold}, rounds=3)
         growth = times["tenfold"] / times["usual"]

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import draw
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from contenders import ON_GPU, Contender, in_jax, in_torch
 from libraries import Jaxact, StockJax
 from timing import best_times, keep_freed_memory
-from workloads import CORE, VARIED, Workload
+from workloads import NAMED, Workload
 
 import jaxact
 from jaxact.lowering._core.setting import IMPLEMENTATIONS, Setting
@@ -31,9 +32,7 @@ def on_gpu(rows: list[Workload]) -> list[Workload]:
         name = f"16 × ({row.name}), {dtype}"
         return row._replace(name=name, operands=operands, flops=16 * row.flops, dtype=dtype)
 
-    return [
-        scaled(row, t) for t in ("float32", "bfloat16") for row in rows if row.dtype == "float32"
-    ]
+    return [scaled(row, dtype) for dtype in ("float32", "bfloat16") for row in rows]
 
 
 def random_arrays(row: Workload) -> list[np.ndarray]:
@@ -41,7 +40,7 @@ def random_arrays(row: Workload) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     operands = [rng.standard_normal(x.shape, np.float32) for x in row.operands]
     for x, operand in zip(operands, row.operands, strict=True):
-        x /= math.sqrt(x.size / x.shape[-1]) if operand.kind == "kernel" else 1
+        x /= math.sqrt(math.prod(x.shape[operand.stacked : -1])) if operand.kind == "kernel" else 1
     result = jax.eval_shape(lambda *a: row.run(Jaxact(), *a), *operands)
     return [rng.standard_normal(result.shape, np.float32), *operands]
 
@@ -65,6 +64,8 @@ def measure(row: Workload, peers: list[str], setting: Setting, rounds: int) -> d
         contenders[form] = in_jax(row, Jaxact, setting._replace(form=form), arrays)
     if "jax" in peers:
         contenders["jax"] = in_jax(row, StockJax, setting, arrays)
+    if "accelerate" in peers:
+        contenders["accelerate"] = in_jax(row, StockJax, setting, arrays, jaxact.accelerate)
     if "torch" in peers:
         contenders["torch"] = in_torch(row, False, arrays)
         if arrays[1].ndim >= 4 and not row.first:
@@ -72,7 +73,7 @@ def measure(row: Workload, peers: list[str], setting: Setting, rounds: int) -> d
     check(row, contenders)
 
     result, *operands = (x.size * jnp.dtype(row.dtype).itemsize for x in arrays)
-    record: dict[str, Any] = {"family": row.family, "name": row.name}
+    record: dict[str, Any] = {"family": row.family, "name": row.name, "steps": row.steps}
     for mode, flops, traffic in (
         ("forward", row.flops, result + sum(operands)),
         ("both", 3 * row.flops, 2 * (result + sum(operands))),
@@ -119,19 +120,23 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=["jax", "torch", "forms"],
-        default=["jax", "torch"],
-        help="'forms' adds each other candidate of jaxact's that would take a row",
+        choices=["jax", "torch", "accelerate", "forms"],
+        default=["jax", "torch", "accelerate"],
+        help="'accelerate' is stock JAX's code, accelerated; 'forms' adds each other candidate of "
+        "jaxact's that would take a row",
     )
     parser.add_argument("--implementation", type=str.lower, choices=IMPLEMENTATIONS, default="auto")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn rows")
+    parser.add_argument("--count", type=int, default=0 if ON_GPU else 154, help="of the drawn rows")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     keep_freed_memory()
 
     rows, setting = [], Setting(args.implementation)
-    for label, workloads in (("core", CORE), ("varied", VARIED)):
-        for row in on_gpu(workloads) if ON_GPU else workloads:
+    drawn = [draw.row(args.seed, i) for i in range(args.count)]
+    for label, workloads in (("named", on_gpu(NAMED) if ON_GPU else NAMED), ("drawn", drawn)):
+        for row in workloads:
             if re.search(args.pattern, f"{label} {row.family} {row.name}"):
                 rows.append({"set": label, **measure(row, args.peers, setting, args.rounds)})
                 print(report.line(rows[-1]), flush=True)
@@ -142,6 +147,7 @@ def main() -> None:
         results = {
             "machine": machine,
             "versions": versions,
+            "seed": args.seed,
             "ceilings": ceilings(),
             "eager": eager_overhead(),
             "rows": rows,

@@ -26,19 +26,32 @@ def best_times(
 ) -> dict[str, float]:
     """Each contender's best time in seconds. A contender must be warm and block on its result.
 
-    They take turns of at least `turn` seconds, with a pause in between for the previous one's
-    threads to stop spinning. One that takes over a second a call gets two turns only.
+    Libraries take turns, with a pause in between for the previous one's threads to stop spinning.
+    Contenders that share XLA's threads alternate every few calls, so that they meet the same noise.
+    One that takes over a second a call gets two rounds only.
     """
     best = dict.fromkeys(contenders, float("inf"))
+    groups: dict[str, list[str]] = {}
+    for name in contenders:
+        groups.setdefault(name if name.startswith(("torch", "onnx")) else "xla", []).append(name)
     for round_number in range(rounds):
-        for name, run in contenders.items():
-            if round_number >= 2 and best[name] > 1:
-                continue
+        for names in groups.values():
             time.sleep(0.03)
-            start = now = time.perf_counter()
-            while now - start < turn:
-                before = now
-                run()
-                now = time.perf_counter()
-                best[name] = min(best[name], now - before)
+            spent = {name: 0.0 for name in names if round_number < 2 or best[name] <= 1}
+            while waiting := [name for name, seconds in spent.items() if seconds < turn]:
+                for name in waiting:
+                    times = _times(contenders[name], turn / 8)
+                    best[name], spent[name] = min(best[name], *times), spent[name] + sum(times)
     return best
+
+
+def _times(run: Callable[[], object], duration: float) -> list[float]:
+    """Those of as many calls as it takes to fill `duration`."""
+    times = []
+    start = now = time.perf_counter()
+    while now - start < duration:
+        before = now
+        run()
+        now = time.perf_counter()
+        times.append(now - before)
+    return times

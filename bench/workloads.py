@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 class Operand(NamedTuple):
     kind: str  # "image", "kernel" or "plain": how its axes move in the channels-first layout.
     shape: Shape
+    stacked: bool = False  # Whether its first axis is that of a `vmap`, which does not move.
 
 
 class Workload(NamedTuple):
@@ -20,6 +21,8 @@ class Workload(NamedTuple):
     flops: float = 0  # Of the forward pass, for the rows that arithmetic can bound.
     first: bool = False
     dtype: str = "float32"
+    per_example: bool = True  # Whether the first axis is a batch of independent examples.
+    steps: int = 1  # How many calls PyTorch makes of it.
 
 
 def _times(shape: Shape) -> str:
@@ -30,6 +33,16 @@ def unary(family: str, name: str, *shape: int) -> Workload:
     operands = (Operand("plain", shape),)
     return Workload(
         family, f"{name}, {_times(shape)}", lambda lib, x: getattr(lib, name)(x), operands
+    )
+
+
+def softmax(name: str, shape: Shape, axis: int) -> Workload:
+    return Workload(
+        "softmax",
+        f"{name}, {_times(shape)}" + f", axis {axis}" * (axis < len(shape) - 1),
+        lambda lib, x: getattr(lib, name)(x, axis),
+        (Operand("plain", shape),),
+        per_example=axis > 0,
     )
 
 
@@ -71,18 +84,26 @@ def transposed(x: Shape, channels: int) -> Workload:
     return Workload("conv", name, lambda lib, *a: lib.conv_transpose(*a), operands, flops)
 
 
-def pool(kind: str, size: int, x: Shape) -> Workload:
-    name = f"{kind} {size}×{size} stride 2, {_times(x)}"
+def pool(kind: str, size: int, x: Shape, stride: int = 2) -> Workload:
+    window = (size,) * (len(x) - 2)
     return Workload(
-        "pool", name, lambda lib, x: getattr(lib, kind)(x, size, 2), (Operand("image", x),)
+        "pool",
+        f"{kind} {_times(window)} stride {stride}, {_times(x)}",
+        lambda lib, x: getattr(lib, kind)(x, size, stride),
+        (Operand("image", x),),
     )
 
 
-def norm(kind: str, x: Shape) -> Workload:
+def norm(kind: str, x: Shape, groups: int = 32) -> Workload:
     parameters = (Operand("plain", x[-1:]),) * {"lrn": 0, "rms_norm": 1}.get(kind, 2)
     data = Operand("plain" if kind in ("layer_norm", "rms_norm") else "image", x)
+    options = (groups,) if kind == "group_norm" else ()
     return Workload(
-        "norm", f"{kind}, {_times(x)}", lambda lib, *a: getattr(lib, kind)(*a), (data, *parameters)
+        "norm",
+        f"{kind}{f' in {groups}' if options else ''}, {_times(x)}",
+        lambda lib, *a: getattr(lib, kind)(*a, *options),
+        (data, *parameters),
+        per_example=kind != "batch_norm",
     )
 
 
@@ -98,33 +119,42 @@ def bfloat16(row: Workload) -> Workload:
     return variant(row, "bfloat16", dtype="bfloat16")
 
 
-def under_vmap(row: Workload) -> Workload:
+def between_elementwise(row: Workload) -> Workload:
     def run(lib: Any, x: Any, *rest: Any) -> Any:
-        return lib.per_image(lambda x: row.run(lib, x, *rest), x)
+        return row.run(lib, x * 0.5 + 0.25, *rest) * 2 - 1
 
-    return variant(row, "under vmap", run=run)
+    return variant(row, "between elementwise", run=run)
 
 
-def in_scan(row: Workload) -> Workload:
+def scanned(row: Workload, parts: int) -> Workload:
     def run(lib: Any, x: Any, *rest: Any) -> Any:
-        return lib.repeat(lambda x: row.run(lib, x, *rest), x, 4)
+        return lib.scan(lambda x: row.run(lib, x, *rest), x, parts)
 
-    return variant(row, "4 times in scan", run=run, flops=4 * row.flops)
+    return variant(row, f"in a scan of {parts}", run=run, steps=parts)
 
 
-def between(row: Workload) -> Workload:
+def mapped_over_data(row: Workload, parts: int) -> Workload:
     def run(lib: Any, x: Any, *rest: Any) -> Any:
-        return row.run(lib, lib.gelu(x), *rest).mean(
-            (2, 3) if type(lib).__name__ == "Torch" else (1, 2)
-        )
+        return lib.vmap(lambda x: row.run(lib, x, *rest), x, parts)
 
-    return variant(row, "after gelu, before a mean", run=run)
+    return variant(row, f"vmap of {parts}", run=run)
 
 
-CORE = [
+def mapped_over_weights(row: Workload, parts: int) -> Workload:
+    """Each part of the batch has weights of its own."""
+
+    def run(lib: Any, x: Any, *weights: Any) -> Any:
+        return lib.vmap(lambda *operands: row.run(lib, *operands), x, parts, *weights)
+
+    data, *weights = row.operands
+    stacked = (Operand(w.kind, (parts, *w.shape), stacked=True) for w in weights)
+    return variant(row, f"vmap of {parts} weights", run=run, operands=(data, *stacked))
+
+
+NAMED = [
     *(unary("activation", name, 2**22) for name in ("softrelu", "sigmoid", "tanh", "gelu", "mish")),
-    unary("softmax", "softmax", 4096, 1000),
-    unary("softmax", "log_softmax", 64, 50257),
+    softmax("softmax", (4096, 1000), 1),
+    softmax("log_softmax", (64, 50257), 1),
     dense(256, 2048, 1000),
     conv(3, (8, 56, 56, 64), 64),
     conv(3, (8, 14, 14, 256), 256),
@@ -138,41 +168,6 @@ CORE = [
     pool("max_pool", 3, (8, 112, 112, 64)),
     pool("avg_pool", 3, (8, 112, 112, 64)),
     norm("batch_norm", (8, 112, 112, 64)),
-    norm("lrn", (8, 55, 55, 96)),
-]
-
-VARIED = [
-    unary("activation", "softrelu", 2**21 + 1),
-    unary("softmax", "softmax", 100_000, 10),
-    unary("softmax", "log_softmax", 20_000, 49),
-    dense(1, 2048, 1000),
-    dense(4096, 100, 300),
-    conv(3, (8, 57, 57, 35), 50),
-    conv(3, (8, 7, 7, 512), 512),
-    conv(3, (1, 56, 56, 64), 64),
-    conv(5, (8, 4000, 64), 64),
-    conv(3, (2, 16, 28, 28, 32), 32),
-    depthwise(3, (8, 57, 57, 75)),
-    depthwise(3, (8, 7, 7, 960)),
-    depthwise(3, (1, 112, 112, 32)),
-    depthwise(31, (8, 1000, 256)),
-    pool("max_pool", 2, (8, 111, 111, 35)),
-    norm("batch_norm", (8, 7, 7, 960)),
     norm("layer_norm", (8, 512, 768)),
-    norm("rms_norm", (8, 512, 768)),
-    norm("group_norm", (8, 56, 56, 128)),
-    channels_first(conv(3, (8, 56, 56, 64), 64)),
-    channels_first(depthwise(3, (8, 56, 56, 144))),
-    channels_first(pool("max_pool", 3, (8, 112, 112, 64))),
-    channels_first(norm("batch_norm", (8, 112, 112, 64))),
-    bfloat16(unary("activation", "gelu", 2**22)),
-    bfloat16(unary("softmax", "softmax", 4096, 1000)),
-    bfloat16(conv(3, (2, 28, 28, 64), 64)),
-    bfloat16(depthwise(3, (2, 56, 56, 144))),
-    bfloat16(norm("batch_norm", (8, 56, 56, 64))),
-    under_vmap(conv(3, (8, 28, 28, 128), 128)),
-    under_vmap(channels_first(depthwise(3, (8, 28, 28, 192)))),
-    in_scan(depthwise(3, (8, 28, 28, 192))),
-    between(depthwise(3, (8, 28, 28, 192))),
-    between(pool("max_pool", 3, (8, 56, 56, 64))),
+    norm("lrn", (8, 55, 55, 96)),
 ]

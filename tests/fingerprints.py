@@ -1,14 +1,18 @@
 """Tells whether a saved sweep still describes an activation, on any version of JAX."""
 
 import hashlib
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxact import _compat
+from jaxact.lowering._activations import native
 from jaxact.lowering._core.setting import Setting, use_setting
-from jaxact.primitives._core.uses import lowerings_in
+from jaxact.primitives._activations.operators import DECLARATIONS
+from jaxact.primitives._core.uses import lowerings_in, uses_in
 
 _X = jax.ShapeDtypeStruct((8,), np.float32)
 # The parameters that bear on a result.
@@ -63,9 +67,23 @@ def expression_digest(fn):
 
 
 def fingerprint(activation):
-    """A digest of the arithmetic that the CPU runs for the value and the first two derivatives."""
-    with use_setting(Setting()), jax.enable_x64(False):
+    """A digest of the CPU's StableHLO for the value and the first two derivatives."""
+    with use_setting(Setting("xla")), jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(jax.vmap(jax.grad(jax.grad(activation))))(_X).jaxpr
         return _digest(
             sorted({_digest_of(lowered.trace()) for lowered in lowerings_in(jaxpr, "cpu")})
         )
+
+
+def kernel_fingerprint(activation):
+    """A digest of the C++ of the value and the slope, and of the arithmetic under it; or None."""
+    (use,) = uses_in(jax.make_jaxpr(activation)(_X).jaxpr)
+    (declared,) = (one for one in DECLARATIONS if one.name == use.operator.name)
+    if not declared.native:
+        return None
+    folder, name = Path(native.__file__).with_name("src"), native.kernel_name(declared, use.params)
+    formulas = re.findall(
+        rf" {name}_(?:value|slope)\(.*?\n}}", (folder / "formulas.cc").read_text(), re.S
+    )
+    arithmetic = re.sub(r"//.*|\s", "", (folder / "values.h").read_text())
+    return _digest(formulas, arithmetic)

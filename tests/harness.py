@@ -16,7 +16,7 @@ from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.uses import lowerings_of, uses_in
 
 # For each lowering, the setting and the platform that select it. A name such as "cpu:phases" also
-# has the candidate "phases" asked first.
+# has the candidate "phases" asked first. Under "native", kernels take calls of any size.
 LOWERINGS = {
     "native": ("auto", "cpu"),
     "portable": ("portable", "cpu"),
@@ -30,7 +30,7 @@ CPU_LOWERINGS = [name for name, (_, platform) in LOWERINGS.items() if platform =
 def setting_and_platform(lowering):
     name, _, form = lowering.partition(":")
     implementation, platform = LOWERINGS[name]
-    return Setting(implementation, form or None), platform
+    return Setting(implementation, form or None, ignores_speed=name == "native"), platform
 
 
 def on_cpu():

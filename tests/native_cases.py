@@ -5,17 +5,28 @@ The instruction set is chosen once per process, so test_native.py runs this scri
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxact
+from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.lowering._native import library
+from jaxact.primitives._activations.operators import DECLARATIONS
 
 # Below, at and above each vector width and tile.
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 80]
+
+
+class Case(NamedTuple):
+    fn: Callable
+    shapes: list
+    form: str | None = None  # The candidate to ask first.
+    is_exact: bool = True  # On small integers.
 
 
 def placement(rng, rank):
@@ -32,14 +43,53 @@ def placement(rng, rank):
 def convolution(rng, groups, inputs, outputs, rank=None):
     sizes, window, options = placement(rng, rank or rng.integers(1, 4))
     x, kernel = (rng.integers(1, 4), *sizes, groups * inputs), (*window, inputs, groups * outputs)
-    return partial(jaxact.conv, groups=groups, **options), [x, kernel, kernel[-1:]]
+    activation = rng.choice([None, None, "relu", "relu6"])
+    fn = partial(jaxact.conv, groups=groups, activation=activation, **options)
+    return fn, [x, kernel, kernel[-1:]]
 
 
-def pool(rng, op):
-    sizes, window, options = placement(rng, rng.integers(1, 4))
+def three_by_three(rng, inputs, outputs):
+    padding = rng.integers(0, 4, (2, 2))
+    x = (rng.integers(1, 4), *rng.integers(3, 30, 2), inputs)
+    return partial(jaxact.conv, padding=padding), [x, (3, 3, inputs, outputs), (outputs,)]
+
+
+def planar(rng, channels):
+    sizes, window, options = placement(rng, rng.integers(1, 3))
+    fn = partial(jaxact.conv, groups=channels, layout="channels_first", **options)
+    return fn, [(rng.integers(1, 4), channels, *sizes), (channels, 1, *window), (channels,)]
+
+
+def mapped(rng, fn, shapes):
+    """The case under two `vmap`s over its weights. The inner one also spans the data."""
+    outer, inner = rng.integers(1, 4, 2)
+    twice = jax.vmap(jax.vmap(fn), (None, *[0] * (len(shapes) - 1)))
+    return twice, [(inner, *shapes[0]), *((outer, inner, *shape) for shape in shapes[1:])]
+
+
+def with_norm(rng, groups, inputs, outputs, activation):
+    """A chain that `accelerate` makes one call of."""
+
+    def chain(*operands):
+        x, kernel, mean, scale, bias = (operand.astype(np.float32) for operand in operands)
+        numbers = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers, groups)
+        return activation((y - mean) * scale + bias).astype(operands[0].dtype)
+
+    x, kernel = (2, *rng.integers(2, 24, 2), groups * inputs), (3, 3, inputs, groups * outputs)
+    return jaxact.accelerate(chain), [x, kernel, *[kernel[-1:]] * 3]
+
+
+def every_activation(x):
+    native = [getattr(jaxact, one.name)(x) for one in DECLARATIONS if one.native]
+    return jnp.stack([*native, jaxact.gelu(x, approximate=False)])
+
+
+def pool(rng, op, rank=None, channels=None):
+    sizes, window, options = placement(rng, rank or rng.integers(1, 4))
     window[0] += window == [1] * len(window)
     sizes[0] += 3
-    x = (rng.integers(1, 4), *sizes, rng.choice(CHANNELS))
+    x = (rng.integers(1, 4), *sizes, channels or rng.choice(CHANNELS))
     return partial(op, window=window, ceil_mode=rng.random() < 0.5, **options), [x]
 
 
@@ -51,10 +101,13 @@ def wide_layer(rng):
 
 
 def cases(rng):
-    """One case of each kind: (whether it is exact on small integers, function, operand shapes)."""
+    """One case of each kind."""
 
     def channels():
         return rng.choice(CHANNELS)
+
+    def few():
+        return rng.integers(1, 6)
 
     narrow, rows, width = rng.choice([2, 4]), rng.integers(24, 700), channels()
     exact = [
@@ -66,17 +119,34 @@ def cases(rng):
         convolution(rng, rng.integers(1, 4), rng.choice([3, 16, 32]), rng.integers(1, 6)),
         wide_layer(rng),
         (jaxact.dense, [(rows, width), (width, outputs := channels()), (outputs,)]),
+        (*convolution(rng, 1, 16 * few(), 2 * channels(), rank=2), "bfloat16_kernel"),
+        (*three_by_three(rng, channels(), channels()), "winograd_kernel"),
+        (*three_by_three(rng, 64 + channels(), 64 + channels()), "winograd_kernel"),
+        (*convolution(rng, rng.integers(1, 3), few(), few(), rng.integers(1, 3)), "plane_kernel"),
+        (*planar(rng, 1 + few()), "plane_kernel"),
+        mapped(rng, *convolution(rng, 1, channels(), channels(), rank=1)),
         pool(rng, jaxact.max_pool),
+        (*pool(rng, jaxact.max_pool, rng.integers(1, 3), few()), "plane_kernel"),
+        (*pool(rng, jaxact.sum_pool, rng.integers(1, 3), few()), "plane_kernel"),
         pool(rng, jaxact.sum_pool),
         (
             partial(jaxact.max_pool, window=(2, 2), layout="channels_first"),
-            [(2, 1 + channels(), *rng.integers(66, 90, 2))],
+            [(2, 1 + channels(), rng.integers(600, 900), rng.integers(8, 12))],
         ),
     ]
     data = (rng.integers(2, 5), rng.integers(2, 400), rng.integers(2, 80), channels())
     row = (rng.integers(1, 200), rng.choice([*CHANNELS, 49, 1000, 9001]))
     rounded = [
         pool(rng, partial(jaxact.avg_pool, count_include_pad=rng.random() < 0.5)),
+        (*pool(rng, jaxact.avg_pool, 2, few()), "plane_kernel"),
+        (*with_norm(rng, 1, channels(), channels(), jax.nn.silu), "matrix_kernel"),
+        (*with_norm(rng, 1, channels(), channels(), jnp.tanh), "winograd_kernel"),
+        (*with_norm(rng, channels(), 1, 1, jax.nn.sigmoid), "depthwise_kernel"),
+        (*with_norm(rng, 1, few(), few(), jax.nn.gelu), "plane_kernel"),
+        (every_activation, [(rng.integers(1, 3000),)]),
+        (partial(jaxact.group_norm, groups=1, activation="silu"), [data]),
+        (lambda x: jaxact.batch_norm(x, axis=1, activation="tanh")[0], [data]),
+        mapped(rng, jaxact.rms_norm, [(rows, 8 + width), (8 + width,)]),
         (lambda *a: jaxact.batch_norm(*a)[0], [data, data[-1:], data[-1:]]),
         (lambda x: jaxact.batch_norm(x, axis=1)[0], [data]),
         (partial(jaxact.group_norm, groups=3), [(*data[:-1], 3 * data[-1])]),
@@ -85,6 +155,9 @@ def cases(rng):
         (jaxact.layer_norm, [(2 + row[0], 8 + row[1]), (8 + row[1],), (8 + row[1],)]),
         (jaxact.rms_norm, [(row[0], 8 + row[1])]),
         (jaxact.softmax, [row]),
+        (partial(jaxact.softmax, axis=1), [(*data[:2], channels())]),
+        (partial(jaxact.log_softmax, axis=(1, 2)), [(*data[:3], channels())]),
+        (partial(jaxact.log_softmax, axis=1), [(rows, rng.integers(2, 40), channels())]),
         (partial(jaxact.log_softmax, temperature=2.0), [row]),
         (
             partial(
@@ -95,24 +168,24 @@ def cases(rng):
         # Rows that are cut into segments.
         (partial(jaxact.lrn, size=rng.integers(2, 12), alpha=0.5), [(3, rng.integers(1000, 5000))]),
     ]
-    return [(True, *case) for case in exact] + [(False, *case) for case in rounded]
+    return [Case(*case) for case in exact] + [Case(*case, is_exact=False) for case in rounded]
 
 
-def check(rng, is_exact, fn, shapes, dtype):
+def check(rng, fn, shapes, form, is_exact, dtype):
     """Returns the kernels that ran."""
 
     def draw(shape):
         return (rng.integers(-3, 4, shape) if is_exact else rng.normal(size=shape)).astype(dtype)
 
     def run(setting, cotangent, *operands):
-        with jaxact.implementation(setting):
+        with use_setting(setting):
             y, pullback = jax.vjp(fn, *operands)
             return fn(*operands), y, *pullback(cotangent)
 
     operands = [draw(shape) for shape in shapes]
     operands = [draw(jax.eval_shape(fn, *operands).shape), *operands]
-    native = jax.jit(partial(run, "auto")).lower(*operands)
-    portable = jax.jit(partial(run, "portable"))
+    native = jax.jit(partial(run, Setting("auto", form, ignores_speed=True))).lower(*operands)
+    portable = jax.jit(partial(run, Setting("portable")))
     for got, want in zip(native.compile()(*operands), portable(*operands), strict=True):
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         bound = (
@@ -132,7 +205,10 @@ def main(seed, rounds):
     for round_number in range(rounds):
         for case in cases(rng):
             ran |= check(rng, *case, (np.float32, jnp.bfloat16)[round_number % 2])
-    assert ran == set(library.status().library.kernels), ran
+    idle = set(library.loaded().kernels) - ran
+    if library.loaded().isa == "baseline":  # The activations' kernels need AVX2.
+        idle = {name for name in idle if not name.startswith(tuple(a.name for a in DECLARATIONS))}
+    assert not idle, idle
     print(f"{library.status().library.isa}: all {len(ran)} kernels agree")
 
 

@@ -31,7 +31,7 @@ LAYERS = [
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # Within shapes/, lowering/ and primitives/, any family may build on these, and they on no family.
-MACHINERY = ["_core", "_native", "_layout"]
+MACHINERY = ["_core", "_native", "_layout", "_activations"]
 
 
 def imported_names(module):

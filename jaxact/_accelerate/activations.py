@@ -14,8 +14,9 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from jaxact import _compat
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._activations.glu import glu
-from jaxact.primitives._activations.registry import REPLACEMENTS
+from jaxact.primitives._activations.registry import FOLLOWING, REPLACEMENTS
 from jaxact.primitives._activations.sigmoid import sigmoid
 from jaxact.primitives._activations.tanh import tanh
 from jaxact.primitives._softmax.functions import log_softmax, softmax
@@ -36,6 +37,12 @@ _WITH_AXIS = {
 }
 
 
+_ELEMENTARY = {primitives.logistic_p: "sigmoid", primitives.tanh_p: "tanh"}
+_FOLLOWING = {
+    own.declaration.replaces: own for own in FOLLOWING.values() if own.declaration.replaces
+}
+
+
 def _pair(equation: JaxprEqn) -> _Pair | None:
     name = _compat.call_name(equation) or ""
     if name in REPLACEMENTS:
@@ -52,6 +59,21 @@ def elementary(equation: JaxprEqn, x: Array) -> Array | None:
 
 def has_known_name(equation: JaxprEqn) -> bool:
     return _pair(equation) is not None
+
+
+def may_follow(equation: JaxprEqn) -> bool:
+    """Whether `following` is worth asking."""
+    if equation.primitive in _ELEMENTARY:
+        return equation.params["accuracy"] is None
+    return len(equation.invars) == 1 and _compat.call_name(equation) in _FOLLOWING
+
+
+def following(equation: JaxprEqn) -> Following | None:
+    """The equation's activation, in the form that another operator takes."""
+    if equation.primitive in _ELEMENTARY:
+        return FOLLOWING[_ELEMENTARY[equation.primitive]]
+    name = _compat.call_name(equation) or ""
+    return _FOLLOWING[name] if _is_call_of(getattr(jax.nn, name), equation) else None
 
 
 def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:

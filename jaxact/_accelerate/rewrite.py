@@ -7,26 +7,29 @@ own derivative rules, and kernels such as Pallas's, are deliberately not entered
 """
 
 import contextlib
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import activations, windows
+from jaxact._accelerate import activations, chains, inline, products, windows
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._core.avals import shard_like
 from jaxact.primitives._core.reduced import is_reduced
 from jaxact.shapes._core.limits import LimitError
 
 # A rule takes an equation and its operands. It returns the result, or None to leave it to JAX.
 _RULES: dict[Primitive, Callable[..., Array | None]] = {
-    primitives.conv_general_dilated_p: windows.convolution,
+    primitives.conv_general_dilated_p: products.convolution,
     primitives.reduce_window_max_p: windows.pooling,
     primitives.reduce_window_sum_p: windows.pooling,
     primitives.reduce_window_p: windows.pooling,
@@ -68,17 +71,74 @@ class _StandIn(Primitive):
         return _compat.bind_again(equation, operands, params)
 
 
+class _InlineStandIn(Primitive):
+    """Stands for the equations of an activation that is not a call."""
+
+    multiple_results = True
+
+    def __init__(self, activation: Following) -> None:
+        super().__init__(f"swapped_{activation}")
+        self.activation = activation
+
+    def bind(self, x: Array, **_: object) -> Sequence[Array]:  # type: ignore[override]
+        return [_conform(self.activation(x), jax.typeof(x))]
+
+
+class _ChainStandIn(Primitive):
+    multiple_results = True
+
+    def __init__(self, chain: chains.Chain) -> None:
+        super().__init__("swapped_chain")
+        self._chain = chain
+        own = {equation.outvars[0] for equation in chain.equations}
+        self.inputs = list(dict.fromkeys(v for v in _read_by(chain.equations) if v not in own))
+
+    def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
+        values: dict[Any, Array] = dict(zip(self.inputs, operands, strict=True))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
+
+        with contextlib.suppress(LimitError):
+            if (y := self._fused(read)) is not None:
+                return [y]
+        for equation in self._chain.equations:
+            (y,) = _marked(equation).primitive.bind(*map(read, equation.invars))
+            values[equation.outvars[0]] = y
+        return [y]
+
+    def _fused(self, read: Callable[[Any], Array]) -> Array | None:
+        chain, activation = self._chain, None
+        if (last := chain.activation) is not None:
+            is_inline = isinstance(last.primitive, _InlineStandIn)
+            activation = last.primitive.activation if is_inline else activations.following(last)
+            if activation is None:
+                return None
+        is_dense = chain.product.primitive is primitives.dot_general_p
+        y = (products.dense if is_dense else products.convolution)(
+            chain.product,
+            *map(read, chain.product.invars),
+            products.Tail(chain.fold(read), activation),
+        )
+        aval: Any = chain.equations[-1].outvars[0].aval
+        return None if y is None else _conform(y.reshape(aval.shape), aval)
+
+
 def _rule(equation: JaxprEqn) -> Callable[..., Array | None] | None:
     rule = _RULES.get(equation.primitive)
     if rule is None and activations.has_known_name(equation):
         rule = activations.named_call
-    if rule is None or len(equation.outvars) != 1 or not equation.invars:
-        return None
+    return rule if rule is not None and _has_supported_types(equation) else None
+
+
+def _has_supported_types(equation: JaxprEqn) -> bool:
+    if len(equation.outvars) != 1 or not equation.invars:
+        return False
     dtypes = [getattr(v.aval, "dtype", None) for v in (equation.invars[0], *equation.outvars)]
     if not all(map(_is_supported, dtypes)):
-        return None
+        return False
     # For reduced data, a swap could change the result's type, or add an all-reduce to the gradient.
-    return None if is_reduced(_compat.operand_avals(equation)[0]) else rule
+    return not is_reduced(_compat.operand_avals(equation)[0])
 
 
 def _is_supported(dtype: Any) -> bool:
@@ -99,16 +159,66 @@ def _may_change(equation: JaxprEqn) -> bool:
     return _rule(equation) is not None or any(_swapped(body) is not None for body in bodies)
 
 
+def _marked(equation: JaxprEqn) -> JaxprEqn:
+    if isinstance(equation.primitive, _InlineStandIn):
+        return equation
+    return equation.replace(primitive=_StandIn(equation), params={})
+
+
 def _mark(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with stand-ins; the very same object if it needs none."""
-    marked = [
-        equation.replace(primitive=_StandIn(equation), params={})
-        if _may_change(equation)
-        else equation
-        for equation in jaxpr.eqns
-    ]
-    changed = any(isinstance(equation.primitive, _StandIn) for equation in marked)
+    equations = _with_chains(_with_inline(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars)
+    marked = [_marked(equation) if _may_change(equation) else equation for equation in equations]
+    changed = any(map(operator.is_not, marked, jaxpr.eqns))
     return jaxpr.replace(eqns=marked) if changed else jaxpr
+
+
+def _read_by(equations: Iterable[JaxprEqn]) -> list[Var]:
+    return [atom for equation in equations for atom in equation.invars if isinstance(atom, Var)]
+
+
+def _with_inline(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations, with one stand-in for each activation that is spelled out in them."""
+    producers = {variable: equation for equation in equations for variable in equation.outvars}
+    needed = {atom for atom in results if isinstance(atom, Var)}
+    replaced: set[Var] = set()
+    kept = []
+    for equation in reversed(equations):
+        if (
+            equation.outvars
+            and equation.outvars[0] in replaced
+            and equation.outvars[0] not in needed
+        ):
+            continue
+        if _has_supported_types(equation) and (match := inline.gelu_ending_in(equation, producers)):
+            replaced.update(step.outvars[0] for step in match.equations)
+            stand_in = _InlineStandIn(match.activation)
+            equation = equation.replace(primitive=stand_in, invars=[match.x], params={})
+        needed.update(_read_by([equation]))
+        kept.append(equation)
+    return kept[::-1]
+
+
+def _with_chains(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations, with one stand-in in the place of each chain's last."""
+    reads = Counter([*_read_by(equations), *(atom for atom in results if isinstance(atom, Var))])
+    sole_readers = {v: e for e in equations for v in _read_by([e]) if reads[v] == 1}
+
+    def may_activate(equation: JaxprEqn) -> bool:
+        return isinstance(equation.primitive, _InlineStandIn) or activations.may_follow(equation)
+
+    replacements: dict[int, list[JaxprEqn]] = {}
+    for equation in equations:
+        chain = chains.starting_at(equation, sole_readers, may_activate)
+        # Two products of one pixel may be added, each passing for the other's bias.
+        if chain is not None and not any(id(link) in replacements for link in chain.equations):
+            *inner, last = chain.equations
+            stand_in = _ChainStandIn(chain)
+            replacements.update({id(link): [] for link in inner})
+            replacements[id(last)] = [
+                last.replace(primitive=stand_in, invars=stand_in.inputs, params={})
+            ]
+    return [new for equation in equations for new in replacements.get(id(equation), [equation])]
 
 
 def _swapped(body: _Body) -> Wrapped | None:

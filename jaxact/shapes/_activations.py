@@ -16,9 +16,9 @@ def declare(name: str, aliases: Sequence[str], slope_from_output: bool) -> None:
     _NAMES.update(dict.fromkeys((name, *aliases), name))
 
 
-def activation_name(caller: str, act_type: str) -> str:
+def activation_name(caller: str, act_type: str, argument: str = "act_type") -> str:
     """The activation that `act_type` names, in any letter case or by an alias."""
-    return _NAMES[one_of(caller, "act_type", act_type, _NAMES)]
+    return _NAMES[one_of(caller, argument, act_type, _NAMES)]
 
 
 def backward_operands(name: str) -> tuple[str, ...]:

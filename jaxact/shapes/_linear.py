@@ -1,6 +1,6 @@
 """Shape rules of dense and convolution. A dense layer is a convolution with no spatial axes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,6 +42,11 @@ class Layer(NamedTuple):
     out_channels: Dim
     groups: int = 1
     precision: Precision = lax.Precision.DEFAULT
+    channels_first: bool = False  # Of the data. The kernel is always `kernel_shape`.
+
+    @property
+    def channel_axis(self) -> int:
+        return -self.geometry.rank - 1 if self.channels_first else -1
 
     @property
     def kernel_shape(self) -> Shape:
@@ -215,13 +220,35 @@ def conv_shape(
     return checked_shape("conv", result.joined(channels_first))
 
 
-# The rules of the primitives, whose operands are channels-last.
+# The rules of the primitives.
 
 
-def _written_channels(written: Axis, read: Axis, groups: int, bias: Abstract | None) -> Axis:
-    """The result's channel axis. With groups it follows the data's: no group reads another."""
-    followed = [(read.resized(written.size),)] if groups > 1 else []
-    return shared_axes(*followed, (written,), () if bias is None else bias.axes)[0]
+def _channels_last(x: Abstract, layer: Layer) -> Abstract:
+    if not layer.channels_first or len(x.axes) <= layer.geometry.rank:
+        return x
+    axis = layer.channel_axis
+    return x._replace(axes=(*x.axes[:axis], *x.axes[axis + 1 :], x.axes[axis]))
+
+
+def _result(
+    name: str,
+    data: Abstract,
+    spatial: Shape,
+    written: Axis,
+    vectors: Mapping[str, Abstract | None],
+    layer: Layer,
+) -> tuple[Axis, ...]:
+    """A product's axes. With groups, its channels follow the data's: no group reads another."""
+    if (vectors["scale"] is None) != (vectors["shift"] is None):
+        raise TypeError(f"{name}: a scale needs a shift.")
+    given = {argument: vector for argument, vector in vectors.items() if vector is not None}
+    for argument, vector in given.items():
+        expect(name, argument, vector, (written.size,))
+    *pixels, read = windowed_axes(data.axes, spatial)
+    followed = [(read.resized(written.size),)] if layer.groups > 1 else []
+    (channels,) = shared_axes(*followed, (written,), *(vector.axes for vector in given.values()))
+    place = len(data.axes) + layer.channel_axis
+    return (*pixels[:place], channels, *pixels[place:])
 
 
 def _expect_x(name: str, x: Abstract, layer: Layer) -> None:
@@ -238,15 +265,18 @@ def forward(
     x: Abstract,
     kernel: Abstract,
     bias: Abstract | None = None,
+    scale: Abstract | None = None,
+    shift: Abstract | None = None,
     *,
     layer: Layer,
     dtype: np.dtype,
+    **_: object,
 ) -> Abstract:
+    x, vectors = _channels_last(x, layer), {"bias": bias, "scale": scale, "shift": shift}
     _expect_x(name, x, layer)
     expect(name, "kernel", kernel, layer.kernel_shape)
-    check_bias(name, None if bias is None else bias.shape, layer.out_channels)
-    *pixels, read = windowed_axes(x.axes, layer.geometry.outputs)
-    return Abstract((*pixels, _written_channels(kernel.axes[-1], read, layer.groups, bias)), dtype)
+    axes = _result(name, x, layer.geometry.outputs, kernel.axes[-1], vectors, layer)
+    return Abstract(axes, dtype)
 
 
 def data_gradient(
@@ -254,23 +284,26 @@ def data_gradient(
     dy: Abstract,
     kernel: Abstract,
     bias: Abstract | None = None,
+    scale: Abstract | None = None,
+    shift: Abstract | None = None,
     *,
     layer: Layer,
     dtype: np.dtype,
+    **_: object,
 ) -> Abstract:
+    dy, vectors = _channels_last(dy, layer), {"bias": bias, "scale": scale, "shift": shift}
     expect_kind(name, np.number, dy=dy, kernel=kernel)  # conv_transpose may be of integers.
     _expect_dy(name, dy, layer.geometry.batch(dy.shape), layer)
     expect(name, "kernel", kernel, layer.kernel_shape)
-    check_bias(name, None if bias is None else bias.shape, layer.in_channels)
-    *pixels, read = windowed_axes(dy.axes, layer.geometry.inputs)
     # With groups, the kernel's axis for the inputs spans only one of them.
     written = kernel.axes[-2 if layer.groups == 1 else -1].resized(layer.in_channels)
-    return Abstract((*pixels, _written_channels(written, read, layer.groups, bias)), dtype)
+    return Abstract(_result(name, dy, layer.geometry.inputs, written, vectors, layer), dtype)
 
 
 def kernel_gradient(
     name: str, x: Abstract, dy: Abstract, *, layer: Layer, dtype: np.dtype
 ) -> Abstract:
+    x, dy = _channels_last(x, layer), _channels_last(dy, layer)
     expect_kind(name, np.inexact, x=x, dy=dy)
     _expect_x(name, x, layer)
     _expect_dy(name, dy, layer.geometry.batch(x.shape), layer)
@@ -278,6 +311,6 @@ def kernel_gradient(
     return Abstract((*map(Axis, layer.geometry.window), inputs, dy.axes[-1]), dtype)
 
 
-def bias_gradient(name: str, dy: Abstract, *, dtype: np.dtype) -> Abstract:
+def bias_gradient(name: str, dy: Abstract, *, dtype: np.dtype, axis: int = -1) -> Abstract:
     expect_kind(name, np.inexact, dy=dy)
-    return Abstract(dy.axes[-1:], dtype)
+    return Abstract((dy.axes[axis],), dtype)

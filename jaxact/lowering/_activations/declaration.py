@@ -32,6 +32,10 @@ class Activation:
       keeps_integers: whether `value` only selects, and so is exact in any type.
       slope_from_output: whether `slope` gives the same for f(x) as for x. The backward pass then
         keeps the output, which the next layer keeps anyway.
+      native: whether long arrays get a kernel, which pays for a formula with an exponential.
+        tools/write_activation_kernels.py writes it from `value` and `slope`.
+      limits: the least and the largest value, if f only clamps x to them. Other operators' kernels
+        can then apply it.
       aliases: other names under which `jaxact.activation` finds it.
       replaces: the name of the same function in `jax.nn`, if that traces to a call of this name.
         `accelerate` swaps such calls.
@@ -46,6 +50,8 @@ class Activation:
     keeps_zero: bool = False
     keeps_integers: bool = False
     slope_from_output: bool = False
+    native: bool = False
+    limits: tuple[float, float] | None = None
     aliases: tuple[str, ...] = ()
     replaces: str | None = None
 

@@ -21,6 +21,16 @@ def value(
     return activation.value(*_arguments(activation, x, parameter), **options).astype(x.dtype)
 
 
+def slope(
+    activation: Activation,
+    x: Array,
+    parameter: Array | None = None,
+    order: int = 1,
+    **options: object,
+) -> Array:
+    return activation.derivative(order, *_arguments(activation, x, parameter), **options)
+
+
 def gradient(
     activation: Activation,
     dy: Array,
@@ -30,12 +40,12 @@ def gradient(
     order: int,
     **options: object,
 ) -> Array:
-    slope = activation.derivative(order, *_arguments(activation, x, parameter), **options)
-    wide = dy.astype(slope.dtype)
+    factor = slope(activation, x, parameter, order, **options)
+    wide = dy.astype(factor.dtype)
     if not activation.is_piecewise_linear:
-        return (wide * slope).astype(dy.dtype)
+        return (wide * factor).astype(dy.dtype)
     # A flat piece stops even an infinite or NaN cotangent, as in jax.nn.
     if parameter is None:
-        return jnp.where(slope == 0, 0, wide * slope).astype(dy.dtype)
+        return jnp.where(factor == 0, 0, wide * factor).astype(dy.dtype)
     # A finite one is still multiplied, since the slope may move with the parameter.
-    return (jnp.where((slope == 0) & ~jnp.isfinite(wide), 0, wide) * slope).astype(dy.dtype)
+    return (jnp.where((factor == 0) & ~jnp.isfinite(wide), 0, wide) * factor).astype(dy.dtype)

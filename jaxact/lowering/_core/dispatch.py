@@ -26,7 +26,7 @@ class Target(NamedTuple):
     setting: Setting
     partitioned: bool = False  # XLA will split the call across devices.
     exported: bool = False
-    mapped: bool = False  # A `vmap` that the primitive could not absorb will map the candidate.
+    examples: int = 1  # Of the `vmap`s that the primitive could not absorb.
 
 
 def accepts_all(target: Target, *operands: Shaped, **params: object) -> None:
@@ -40,6 +40,9 @@ class Candidate(NamedTuple):
       name: what `explain` calls this form.
       platforms: those that it is tuned for. A candidate with none is portable: it serves all
         platforms, and only such a one is given empty operands.
+      declines: says why it cannot compute a call.
+      loses: says why a later candidate is faster at one, from the call's work alone.
+      niche: whether it suits few calls, and a more general kernel comes after it.
       native: whether it calls a C++ kernel.
       composite: whether it binds other jaxact primitives, which then make their own choices.
     """
@@ -48,6 +51,8 @@ class Candidate(NamedTuple):
     run: Formula
     platforms: tuple[str, ...] = ()
     declines: Declines = accepts_all
+    loses: Declines = accepts_all
+    niche: bool = False
     native: bool = False
     composite: bool = False
 
@@ -87,7 +92,11 @@ def ask(
     for candidate in sorted(candidates, key=lambda other: other.name != target.setting.form):
         if not candidate.platforms or target.platform in candidate.platforms:
             reason = _ruled_out(candidate, target, operands)
-            yield candidate, reason or candidate.declines(target, *operands, **params)
+            reason = reason or candidate.declines(target, *operands, **params)
+            is_forced = target.setting.ignores_speed and not candidate.niche
+            if not is_forced and candidate.name != target.setting.form:
+                reason = reason or candidate.loses(target, *operands, **params)
+            yield candidate, reason
 
 
 def why_only_portable(target: Target, operands: Sequence[Shaped]) -> str | None:

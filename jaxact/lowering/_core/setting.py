@@ -16,6 +16,8 @@ class Setting(NamedTuple):
     implementation: Implementation = "auto"
     # For the tests and the benchmark: a candidate of this name is asked before all others.
     form: str | None = None
+    # For the tests, whose arrays are tiny: the general kernels also take the calls they lose.
+    ignores_speed: bool = False
 
     def __str__(self) -> str:
         return f"{self.implementation}:{self.form}" if self.form else self.implementation

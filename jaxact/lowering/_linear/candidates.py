@@ -7,6 +7,8 @@ from jaxact.lowering._linear import (
     cudnn,
     native,
     native_depthwise,
+    native_planes,
+    native_winograd,
     phases,
     pointwise,
     portable,
@@ -15,26 +17,29 @@ from jaxact.lowering._linear import (
 from jaxact.lowering._linear.products import widening
 
 DENSE = [
-    native_depthwise.FORWARD,
+    native.PAIRED_FORWARD,
     native.FORWARD,
     cublas.FORWARD,
     Candidate("portable", widening(portable.matmul)),
 ]
 DENSE_DATA_GRADIENT = [
-    native_depthwise.DATA_GRADIENT,
+    native.PAIRED_DATA_GRADIENT,
     native.DATA_GRADIENT,
     cublas.DATA_GRADIENT,
     Candidate("portable", widening(portable.transposed_matmul)),
 ]
 DENSE_KERNEL_GRADIENT = [
-    native_depthwise.KERNEL_GRADIENT,
+    native.PAIRED_KERNEL_GRADIENT,
     native.KERNEL_GRADIENT,
     cublas.KERNEL_GRADIENT,
     Candidate("portable", widening(portable.kernel_gradient)),
 ]
 
 CONV = [
+    native_planes.FORWARD,
     native_depthwise.FORWARD,
+    native.PAIRED_FORWARD,
+    native_winograd.FORWARD,
     native.FORWARD,
     shifted_slices.CPU_FORWARD,
     pointwise.FORWARD,
@@ -44,7 +49,10 @@ CONV = [
     Candidate("portable", widening(portable.forward)),
 ]
 CONV_DATA_GRADIENT = [
+    native_planes.DATA_GRADIENT,
     native_depthwise.DATA_GRADIENT,
+    native.PAIRED_DATA_GRADIENT,
+    native_winograd.DATA_GRADIENT,
     native.DATA_GRADIENT,
     shifted_slices.CPU_DATA_GRADIENT,
     pointwise.DATA_GRADIENT,
@@ -55,13 +63,21 @@ CONV_DATA_GRADIENT = [
     Candidate("portable", widening(portable.data_gradient)),
 ]
 CONV_KERNEL_GRADIENT = [
+    native_planes.KERNEL_GRADIENT,
     native_depthwise.KERNEL_GRADIENT,
+    native.PAIRED_KERNEL_GRADIENT,
+    native_winograd.KERNEL_GRADIENT,
     native.KERNEL_GRADIENT,
     shifted_slices.CPU_KERNEL_GRADIENT,
     shifted_slices.GPU_KERNEL_GRADIENT,
     cudnn.KERNEL_GRADIENT,
     Candidate("portable", widening(portable.kernel_gradient)),
 ]
+
+# Channels-first depthwise convolution. After these comes the channels-last one, on moved data.
+PLANAR = [native_planes.FORWARD]
+PLANAR_DATA_GRADIENT = [native_planes.DATA_GRADIENT]
+PLANAR_KERNEL_GRADIENT = [native_planes.KERNEL_GRADIENT]
 
 BIAS_GRADIENT = [
     native.BIAS_GRADIENT,

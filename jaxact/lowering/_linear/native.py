@@ -1,92 +1,100 @@
 """Dense and convolution through the kernels of the implicit matrix product, and a bias's sum."""
 
-import math
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._activations.epilogue import Epilogue
+from jaxact.lowering._core.dispatch import Candidate, Formula, Target
+from jaxact.lowering._linear import costs
+from jaxact.lowering._linear.products import with_epilogue
+from jaxact.lowering._native import library
 from jaxact.lowering._native.call import (
+    Attribute,
     call_kernel,
     in_kernel_type,
     is_bfloat16,
+    is_tiny,
     native_candidate,
     unsupported_type,
 )
 from jaxact.lowering._native.reduce import reduction_attributes
 from jaxact.lowering._native.windows import unsupported_window, window_attributes
 from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import Shape, other_axes
 from jaxact.shapes._linear import Layer
 
-# On fewer rows, XLA's product is faster than packing a dense layer's kernel. XLA's gradients
-# transpose an operand first, and so win only on a single row.
-_LEAST_FORWARD_ROWS = 24
-_LEAST_GRADIENT_ROWS = 2
-
 _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
+# The kernel gradient pairs up bfloat16 rows this many channels at a time.
+_PAIRED_CHANNELS = 16
 
 
 def float32_bias(bias: Array | None, channels: int) -> Array:
     return jnp.zeros(channels, np.float32) if bias is None else bias.astype(np.float32)
 
 
+def result_shape(x: Shaped, layer: Layer, transposed: bool) -> Shape:
+    geometry = layer.geometry
+    if transposed:
+        return (*geometry.batch(x.shape), *geometry.inputs, layer.in_channels)
+    return (*geometry.batch(x.shape), *geometry.outputs, layer.out_channels)
+
+
+def layer_attributes(x: Shaped, layer: Layer, transposed: bool = False) -> dict[str, Attribute]:
+    channels = layer.in_channels, layer.out_channels
+    read, written = reversed(channels) if transposed else channels
+    return {
+        **window_attributes(x, layer.geometry),
+        "groups": layer.groups,
+        "read_per_group": read // layer.groups,
+        "written_per_group": written // layer.groups,
+    }
+
+
 def _convolve(
     x: Array,
     kernel: Array,
-    bias: Array | None = None,
+    bias: Array | None,
+    epilogue: Epilogue,
     *,
-    transposed: bool,
     layer: Layer,
     dtype: np.dtype,
+    transposed: bool,
+    paired: bool,
 ) -> Array:
-    geometry = layer.geometry
-    pixels = geometry.inputs if transposed else geometry.outputs
-    channels = layer.in_channels if transposed else layer.out_channels
-    (y,) = call_kernel(
+    shape = result_shape(x, layer, transposed)
+    factors = [x, kernel] if paired else [x.astype(np.float32), kernel.astype(np.float32)]
+    y = epilogue.call_kernel(
         "conv",
-        [x.astype(np.float32), kernel.astype(np.float32), float32_bias(bias, channels)],
-        [ShapeDtypeStruct((*geometry.batch(x.shape), *pixels, channels), np.float32)],
-        **window_attributes(x, geometry),
+        [*factors, float32_bias(bias, shape[-1])],
+        ShapeDtypeStruct(shape, np.float32),
+        **layer_attributes(x, layer, transposed),
         transposed=transposed,
-        groups=layer.groups,
-        read_per_group=x.shape[-1] // layer.groups,
-        written_per_group=channels // layer.groups,
+        bfloat16=paired,
     )
     return y.astype(dtype)
 
 
-def _kernel_gradient(x: Array, dy: Array, *, layer: Layer, dtype: np.dtype) -> Array:
+def kernel_gradient(
+    name: str, x: Array, dy: Array, *, layer: Layer, dtype: np.dtype, paired: bool = False
+) -> Array:
     (gradient,) = call_kernel(
-        "conv_kernel_grad",
-        [x.astype(np.float32), dy.astype(np.float32)],
+        name,
+        [x, dy] if paired else [x.astype(np.float32), dy.astype(np.float32)],
         [ShapeDtypeStruct(layer.kernel_shape, np.float32)],
-        **window_attributes(x, layer.geometry),
-        groups=layer.groups,
-        read_per_group=layer.in_channels // layer.groups,
-        written_per_group=layer.out_channels // layer.groups,
+        **layer_attributes(x, layer),
+        bfloat16=paired,
     )
     return gradient.astype(dtype)
 
 
-def _bias_gradient(dy: Array, *, dtype: np.dtype) -> Array:
-    (data,) = in_kernel_type(dy)
-    (gradient,) = call_kernel(
-        "bias_grad",
-        [data],
-        [ShapeDtypeStruct(dy.shape[-1:], np.float32)],
-        **reduction_attributes(dy.shape, range(-dy.ndim, -1)),
-        bfloat16=is_bfloat16(data),
-    )
-    return gradient.astype(dtype)
-
-
-def _declines(
-    least_rows: int, target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype
+def declines(
+    target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype, **_: object
 ) -> str | None:
-    if layer.geometry.rank == 0 and math.prod(operands[0].shape[:-1]) < least_rows:
-        return "so few rows do not repay packing the operands"
+    """What no kernel of this family takes."""
     if (
         isinstance(layer.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
         and layer.precision not in _FLOAT32_ALGORITHMS
@@ -96,16 +104,72 @@ def _declines(
     return unsupported_type(*dtypes, dtype) or unsupported_window(layer.geometry)
 
 
-def _bias_declines(target: Target, dy: Shaped, *, dtype: np.dtype) -> str | None:
+def _pairs_decline(
+    multiple: int,
+    target: Target,
+    a: Shaped,
+    b: Shaped,
+    *rest: Shaped,
+    layer: Layer,
+    dtype: np.dtype,
+    **_: object,
+) -> str | None:
+    if not a.dtype == b.dtype == jnp.bfloat16:
+        return "the operands are not bfloat16"
+    if a.shape[-1] // layer.groups % multiple:
+        return f"a group's channels are not a multiple of {multiple}"
+    return declines(target, a, b, *rest, layer=layer, dtype=dtype)
+
+
+def _pairs_lose(role: costs.Role, target: Target, *operands: Shaped, **params: Any) -> str | None:
+    if not library.loaded().multiplies_bfloat16:
+        return "this CPU has no AVX512-BF16"
+    return costs.matrix_kernel_loses(role, target, *operands, **params)
+
+
+def _candidates(role: costs.Role, run: Formula, multiple: int) -> list[Candidate]:
+    return [
+        native_candidate(
+            "bfloat16_kernel",
+            partial(run, paired=True),
+            partial(_pairs_decline, multiple),
+            partial(_pairs_lose, role),
+            niche=True,
+        ),
+        native_candidate(
+            "matrix_kernel",
+            partial(run, paired=False),
+            declines,
+            partial(costs.matrix_kernel_loses, role),
+        ),
+    ]
+
+
+PAIRED_FORWARD, FORWARD = _candidates(
+    "forward", partial(with_epilogue(_convolve), transposed=False), 2
+)
+PAIRED_DATA_GRADIENT, DATA_GRADIENT = _candidates(
+    "data", partial(with_epilogue(_convolve), transposed=True), 2
+)
+PAIRED_KERNEL_GRADIENT, KERNEL_GRADIENT = _candidates(
+    "kernel", partial(kernel_gradient, "conv_kernel_grad"), _PAIRED_CHANNELS
+)
+
+
+def _bias_gradient(dy: Array, *, dtype: np.dtype, axis: int = -1) -> Array:
+    (data,) = in_kernel_type(dy)
+    (gradient,) = call_kernel(
+        "bias_grad",
+        [data],
+        [ShapeDtypeStruct((dy.shape[axis],), np.float32)],
+        **reduction_attributes(dy.shape, other_axes(dy.ndim, [axis])),
+        bfloat16=is_bfloat16(data),
+    )
+    return gradient.astype(dtype)
+
+
+def _bias_declines(target: Target, dy: Shaped, *, dtype: np.dtype, **_: object) -> str | None:
     return unsupported_type(dy.dtype, dtype)
 
 
-declines_forward = partial(_declines, _LEAST_FORWARD_ROWS)
-declines_gradient = partial(_declines, _LEAST_GRADIENT_ROWS)
-
-FORWARD = native_candidate("matrix_kernel", partial(_convolve, transposed=False), declines_forward)
-DATA_GRADIENT = native_candidate(
-    "matrix_kernel", partial(_convolve, transposed=True), declines_gradient
-)
-KERNEL_GRADIENT = native_candidate("matrix_kernel", _kernel_gradient, declines_gradient)
-BIAS_GRADIENT = native_candidate("reduction_kernel", _bias_gradient, _bias_declines)
+BIAS_GRADIENT = native_candidate("reduction_kernel", _bias_gradient, _bias_declines, is_tiny)

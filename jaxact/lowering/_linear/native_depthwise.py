@@ -1,12 +1,16 @@
 """Convolutions with narrow groups, through the kernels whose vectors span several groups."""
 
+from functools import partial
+
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.arrays import to_rank
-from jaxact.lowering._core.dispatch import Candidate, Declines, Formula, Target
+from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._linear.groups import repeat_channels, sum_channels, swap_channels
-from jaxact.lowering._linear.native import declines_forward, declines_gradient, float32_bias
+from jaxact.lowering._linear.native import declines, float32_bias
+from jaxact.lowering._linear.products import with_epilogue
 from jaxact.lowering._native.call import (
     Attribute,
     call_kernel,
@@ -46,39 +50,47 @@ def _attributes(data: Array, layer: Layer) -> dict[str, Attribute]:
 
 
 def _convolve(
-    x: Array, kernel: Array, bias: Array | None, layer: Layer, dtype: np.dtype, *, transposed: bool
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    epilogue: Epilogue,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
+    transposed: bool = False,
 ) -> Array:
-    """The kernel's call, for an x with `layer.out_channels` channels."""
+    """The kernel's call, which writes `layer.out_channels` channels either way."""
     # The kernel writes the type that it reads.
-    (x,) = _readable(layer, x if x.dtype == dtype else x.astype(np.float32))
+    is_final = x.dtype == dtype and not epilogue.needs_wide_result
+    (x,) = _readable(layer, x if is_final else x.astype(np.float32))
     x = repeat_channels(x, layer.out_channels)
     shape = (layer.geometry.input_shape if transposed else layer.geometry.output_shape)(x.shape)
-    (y,) = call_kernel(
+    y = epilogue.call_kernel(
         "depthwise",
         [x, kernel.astype(np.float32), float32_bias(bias, layer.out_channels)],
-        [ShapeDtypeStruct(shape, x.dtype)],
+        ShapeDtypeStruct(shape, x.dtype),
         **_attributes(x, layer),
         transposed=transposed,
     )
     return y.astype(dtype)
 
 
-def _forward(
-    x: Array, kernel: Array, bias: Array | None = None, *, layer: Layer, dtype: np.dtype
-) -> Array:
-    return _convolve(x, kernel, bias, layer, dtype, transposed=False)
-
-
 def _data_gradient(
-    dy: Array, kernel: Array, bias: Array | None = None, *, layer: Layer, dtype: np.dtype
+    dy: Array,
+    kernel: Array,
+    bias: Array | None,
+    epilogue: Epilogue,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
 ) -> Array:
     if layer.in_channels > layer.groups:
         kernel = swap_channels(kernel, layer.groups)
+    transposed = partial(_convolve, dy, kernel, layer=layer, transposed=True)
     if layer.in_channels == layer.out_channels:
-        return _convolve(dy, kernel, bias, layer, dtype, transposed=True)
-    repeated = _convolve(dy, kernel, None, layer, np.dtype(np.float32), transposed=True)
-    dx = sum_channels(repeated, layer.groups)
-    return (dx + to_rank(float32_bias(bias, layer.in_channels), dx.ndim)).astype(dtype)
+        return transposed(bias, epilogue, dtype=dtype)
+    dx = sum_channels(transposed(None, Epilogue(), dtype=np.dtype(np.float32)), layer.groups)
+    return epilogue(dx + to_rank(float32_bias(bias, layer.in_channels), dx.ndim)).astype(dtype)
 
 
 def _kernel_gradient(x: Array, dy: Array, *, layer: Layer, dtype: np.dtype) -> Array:
@@ -88,15 +100,14 @@ def _kernel_gradient(x: Array, dy: Array, *, layer: Layer, dtype: np.dtype) -> A
     return gradient.astype(dtype)
 
 
-def _candidate(run: Formula, matrix_kernel_declines: Declines) -> Candidate:
-    def declines(target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype) -> str | None:
-        if not _is_narrow(layer):
-            return "the groups are too wide"
-        return matrix_kernel_declines(target, *operands, layer=layer, dtype=dtype)
+def _declines(
+    target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype, **_: object
+) -> str | None:
+    if not _is_narrow(layer):
+        return "the groups are too wide"
+    return declines(target, *operands, layer=layer, dtype=dtype)
 
-    return native_candidate("depthwise_kernel", run, declines)
 
-
-FORWARD = _candidate(_forward, declines_forward)
-DATA_GRADIENT = _candidate(_data_gradient, declines_gradient)
-KERNEL_GRADIENT = _candidate(_kernel_gradient, declines_gradient)
+FORWARD = native_candidate("depthwise_kernel", with_epilogue(_convolve), _declines)
+DATA_GRADIENT = native_candidate("depthwise_kernel", with_epilogue(_data_gradient), _declines)
+KERNEL_GRADIENT = native_candidate("depthwise_kernel", _kernel_gradient, _declines)

@@ -12,7 +12,7 @@ from jaxact.lowering._core.arrays import add_spatial, pad_spatial, to_rank, wide
 from jaxact.lowering._linear.groups import flatten_taps, merge_groups, split_groups, swap_channels
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.geometry import WindowAxis
-from jaxact.shapes._core.sizes import Dim, is_empty
+from jaxact.shapes._core.sizes import Dim, is_empty, other_axes
 from jaxact.shapes._linear import Layer
 
 
@@ -121,5 +121,5 @@ def tap_by_tap(
     return dw.reshape(*geometry.window, *matrix)
 
 
-def bias_gradient(dy: Array, *, dtype: np.dtype) -> Array:
-    return widen(dy).sum(range(dy.ndim - 1), promote_integers=False).astype(dtype)
+def bias_gradient(dy: Array, *, dtype: np.dtype, axis: int = -1) -> Array:
+    return widen(dy).sum(other_axes(dy.ndim, [axis]), promote_integers=False).astype(dtype)

@@ -1,6 +1,6 @@
-"""Turns a bare product into a lowering, which promotes, adds any bias and rounds once."""
+"""Turns a bare product into a lowering, which promotes, adds any bias and epilogue, and rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact import _compat
+from jaxact.lowering._activations.epilogue import Epilogue, Following
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Formula
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
@@ -18,6 +19,24 @@ from jaxact.shapes._linear import Layer, is_float64
 Product: TypeAlias = Callable[[Array, Array, Layer], Array]
 
 
+def with_epilogue(run: Formula) -> Formula:
+    """Gives a primitive's optional operands to `run(a, b, bias, epilogue, **params)`."""
+
+    def lowering(
+        a: Array,
+        b: Array,
+        bias: Array | None = None,
+        scale: Array | None = None,
+        shift: Array | None = None,
+        *,
+        activation: Following | None = None,
+        **params: object,
+    ) -> Array | Sequence[Array]:
+        return run(a, b, bias, Epilogue(scale, shift, activation), **params)
+
+    return lowering
+
+
 def widening(product: Product) -> Formula:
     """The lowering that hands `product` half-precision operands in float32."""
 
@@ -25,7 +44,7 @@ def widening(product: Product) -> Formula:
         wide = widest_accumulator(a.dtype, b.dtype, dtype)
         return _compat.fence_product(product(a.astype(wide), b.astype(wide), layer).astype(wide))
 
-    return partial(_lower, multiply)
+    return with_epilogue(partial(_lower, multiply))
 
 
 def keeping_half(product: Product) -> Formula:
@@ -39,14 +58,15 @@ def keeping_half(product: Product) -> Formula:
             a, b = a.astype(wide), b.astype(wide)
         return product(a, b, layer).astype(wide)
 
-    return partial(_lower, multiply)
+    return with_epilogue(partial(_lower, multiply))
 
 
 def _lower(
     multiply: Callable[[Array, Array, Layer, np.dtype], Array],
     a: Array,
     b: Array,
-    bias: Array | None = None,
+    bias: Array | None,
+    epilogue: Epilogue,
     *,
     layer: Layer,
     dtype: np.dtype,
@@ -56,8 +76,9 @@ def _lower(
         wide = np.promote_types(accumulator_type(a.dtype), np.float64)
         layer = layer._replace(precision=lax.Precision.HIGHEST)
         with jax.enable_x64(True):
-            return _lower(multiply, a.astype(wide), b.astype(wide), bias, layer=layer, dtype=dtype)
+            a, b = a.astype(wide), b.astype(wide)
+            return _lower(multiply, a, b, bias, epilogue, layer=layer, dtype=dtype)
     result = multiply(a, b, layer, dtype)
     if bias is not None:
         result += to_rank(bias.astype(result.dtype), result.ndim)
-    return result.astype(dtype)
+    return epilogue(result).astype(dtype)

@@ -1,23 +1,37 @@
 """How a candidate calls a kernel, and what no kernel takes."""
 
+import math
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxact.lowering._core.dispatch import CPU, Candidate, Declines, Formula, Target
+from jaxact.lowering._core.dispatch import CPU, Candidate, Declines, Formula, Target, accepts_all
 from jaxact.lowering._native import library
 from jaxact.shapes._core.operands import Shaped
 
 Attribute: TypeAlias = bool | int | float | Sequence[int]
 
+# A call takes a microsecond or two, and stops XLA from compiling a small loop as one piece.
+_LEAST_VALUES = 2**11
 
-def native_candidate(name: str, run: Formula, declines: Declines) -> Candidate:
+
+def native_candidate(
+    name: str,
+    run: Formula,
+    declines: Declines,
+    loses: Declines = accepts_all,
+    *,
+    niche: bool = False,
+) -> Candidate:
     """A candidate whose `run` calls a kernel. It also declines wherever none can run."""
 
     def any_reason(target: Target, *operands: Shaped, **params: object) -> str | None:
@@ -27,7 +41,7 @@ def native_candidate(name: str, run: Formula, declines: Declines) -> Candidate:
             return "the program is sharded automatically; kernels run inside shard_map"
         return library.status().problem or declines(target, *operands, **params)
 
-    return Candidate(name, run, CPU, any_reason, native=True)
+    return Candidate(name, run, CPU, any_reason, loses, niche, native=True)
 
 
 def call_kernel(
@@ -37,18 +51,75 @@ def call_kernel(
     **attributes: Attribute,
 ) -> list[Array]:
     """Calls the C++ kernel of that name, which must read exactly these attributes."""
-    loaded = library.status().library
-    assert loaded is not None, "Without a library, every native candidate declines."
+    return _mappable(kernel, results, attributes)(*operands)
+
+
+def _mappable(
+    kernel: str,
+    results: Sequence[ShapeDtypeStruct],
+    attributes: Mapping[str, Attribute],
+    mapped: Sequence[bool] = (),
+) -> Callable[..., list[Array]]:
+    """The call as a function under which a `vmap` is still one call, by src/mapped.h.
+
+    `mapped` says which operands already have a leading axis of examples, as the results then do.
+    """
+
+    @custom_vmap
+    def call(*operands: Array) -> list[Array]:
+        if not mapped:
+            return _call(kernel, operands, results, attributes)
+        mapping = {"examples": results[0].shape[0], "mapped": mapped}
+        return _call(kernel, operands, results, {**attributes, **mapping})
+
+    @call.def_vmap
+    def over_examples(
+        size: int, has_axis: Sequence[bool], *operands: Array
+    ) -> tuple[list[Array], list[bool]]:
+        wide = [ShapeDtypeStruct((size, *x.shape), x.dtype) for x in results]
+        if not mapped:
+            return _mappable(kernel, wide, attributes, has_axis)(*operands), [True] * len(wide)
+        examples = (size, results[0].shape[0])
+        merged = map(partial(_merge_examples, examples), operands, has_axis, mapped)
+        flat = [ShapeDtypeStruct((math.prod(examples), *x.shape[2:]), x.dtype) for x in wide]
+        either = list(map(operator.or_, has_axis, mapped))
+        outputs = _mappable(kernel, flat, attributes, either)(*merged)
+        return [y.reshape(x.shape) for y, x in zip(outputs, wide, strict=True)], [True] * len(wide)
+
+    return call
+
+
+def _merge_examples(examples: tuple[int, int], x: Array, outer: bool, inner: bool) -> Array:
+    """An operand that has a leading axis for either of two `vmap`s, with one for both."""
+    if not outer and not inner:
+        return x
+    x = jnp.expand_dims(x, [axis for axis, has in enumerate((outer, inner)) if not has])
+    return jnp.broadcast_to(x, (*examples, *x.shape[2:])).reshape(-1, *x.shape[2:])
+
+
+def _call(
+    kernel: str,
+    operands: Sequence[Array],
+    results: Sequence[ShapeDtypeStruct],
+    attributes: Mapping[str, Attribute],
+) -> list[Array]:
     encoded = {
         name: np.float64(value) if isinstance(value, float) else np.array(value, np.int64, ndmin=1)
         for name, value in attributes.items()
     }
+    loaded = library.loaded()
     scratch_bytes = loaded.scratch_bytes(kernel, encoded, threads=os.cpu_count() or 1)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
-    handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*results, *scratch], vmap_method="sequential")
+    handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*results, *scratch])
     outputs = handler(*operands, kernel=kernel, digest=library.source_digest(), **encoded)
     return list(outputs[: len(results)])
+
+
+def is_tiny(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:
+    """The `loses` of a kernel whose work goes with the size of its first operand."""
+    values = target.examples * math.prod(x.shape)
+    return "so few values do not repay a kernel's call" if values < _LEAST_VALUES else None
 
 
 def in_kernel_type(*operands: Array) -> list[Array]:

@@ -58,6 +58,10 @@ class Library:
         """The instruction sets that this CPU runs."""
         return ISAS[: self._dll.jaxact_best_isa() + 1]
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.isa == "avx512" and bool(self._dll.jaxact_has_avx512_bf16())
+
     def register(self) -> None:
         # A handler that jaxlib refuses would stop the backend from starting. Once it has started,
         # the refusal is an ordinary exception.
@@ -122,6 +126,13 @@ def status() -> Status:
     except (OSError, RuntimeError) as error:
         return Status(problem=f"the kernel library was refused: {error}")
     return Status(library)
+
+
+def loaded() -> Library:
+    """For a native candidate that has not declined."""
+    library = status().library
+    assert library is not None, "Without a library, every native candidate declines."
+    return library
 
 
 def library_path(isa: str) -> Path:

@@ -8,8 +8,8 @@ MOMENTS = [
     two_pass.MOMENTS,
     Candidate("portable", portable.moments),
 ]
-# No kernel: XLA fuses this map with the activation that follows it.
 AFFINE = [
+    native.AFFINE,
     Candidate("portable", portable.affine),
 ]
 AFFINE_GRADIENT = [

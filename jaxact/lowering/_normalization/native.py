@@ -1,15 +1,17 @@
-"""The moments, and the sums of the affine map's gradient, through the reduction kernels."""
+"""The moments, the affine map and the sums of its gradient, through the kernels."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxact.lowering._activations.epilogue import Following, kernel_attributes
 from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._native.call import (
     call_kernel,
     in_kernel_type,
     is_bfloat16,
+    is_tiny,
     native_candidate,
     unsupported_type,
 )
@@ -41,6 +43,27 @@ def _moments(
     )
 
 
+def _affine(
+    x: Array,
+    *coefficients: Array,
+    axes: Sequence[int],
+    dtype: np.dtype,
+    activation: Following | None = None,
+    **_: object,
+) -> Array:
+    # The kernel writes the type that it reads.
+    (x,) = in_kernel_type(x if x.dtype == dtype else x.astype(np.float32))
+    (y,) = call_kernel(
+        "affine",
+        [x, *coefficients],
+        [ShapeDtypeStruct(x.shape, x.dtype)],
+        **reduction_attributes(x.shape, axes),
+        **((activation and activation.attributes()) or kernel_attributes()),
+        bfloat16=is_bfloat16(x),
+    )
+    return y.astype(dtype)
+
+
 def _affine_gradient(
     dy: Array,
     x: Array,
@@ -67,5 +90,26 @@ def _declines(target: Target, *operands: Shaped, axes: Sequence[int], **_: objec
     return unsupported_reduction(operands[0].shape, axes) or unsupported_type(*dtypes)
 
 
-MOMENTS = native_candidate("reduction_kernel", _moments, _declines)
-AFFINE_GRADIENT = native_candidate("reduction_kernel", _affine_gradient, _declines)
+def _affine_declines(
+    target: Target,
+    *operands: Shaped,
+    axes: Sequence[int],
+    activation: Following | None = None,
+    **_: object,
+) -> str | None:
+    if activation is not None and activation.attributes() is None:
+        return "the kernel does not have this activation"
+    return _declines(target, *operands, axes=axes)
+
+
+def _affine_loses(
+    target: Target, x: Shaped, *_: Shaped, activation: Following | None = None, **__: object
+) -> str | None:
+    if activation is None or activation.is_clamp:
+        return "XLA fuses so short a formula with its neighbours"
+    return is_tiny(target, x)
+
+
+MOMENTS = native_candidate("reduction_kernel", _moments, _declines, is_tiny)
+AFFINE = native_candidate("affine_kernel", _affine, _affine_declines, _affine_loses)
+AFFINE_GRADIENT = native_candidate("reduction_kernel", _affine_gradient, _declines, is_tiny)

@@ -12,6 +12,7 @@ from jaxact.lowering._native.call import (
     call_kernel,
     in_kernel_type,
     is_bfloat16,
+    is_tiny,
     native_candidate,
     unsupported_type,
 )
@@ -87,8 +88,6 @@ def _declines(
     wanted: Sequence[int] = (),
     **__: object,
 ) -> str | None:
-    if target.mapped:
-        return "under this vmap the kernel would run once for each example"
     if any(p.shape[axis] > 1 for p in parameters for axis in other_axes(len(p.shape), axes)):
         return "the scale or the bias differs between rows"
     if EPS in wanted:
@@ -117,5 +116,5 @@ def _gradient_declines(
     return _declines(target, *rest[: -len(Coefficients._fields)], axes=axes, wanted=wanted)
 
 
-VALUE = native_candidate("row_kernel", _value, _value_declines)
-GRADIENT = native_candidate("row_kernel", _gradient, _gradient_declines)
+VALUE = native_candidate("row_kernel", _value, _value_declines, is_tiny)
+GRADIENT = native_candidate("row_kernel", _gradient, _gradient_declines, is_tiny)

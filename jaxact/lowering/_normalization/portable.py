@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import power_of_two_above, widen
 from jaxact.lowering._normalization.operands import Moments
 from jaxact.shapes._core.sizes import Shape
@@ -91,9 +92,11 @@ def affine(
     intercept: Array,
     *,
     dtype: np.dtype,
+    activation: Following | None = None,
     **_: object,
 ) -> Array:
-    return (deviation(x, prescale, center) * slope + intercept).astype(dtype)
+    y = deviation(x, prescale, center) * slope + intercept
+    return (y if activation is None else activation(y)).astype(dtype)
 
 
 def affine_gradient(

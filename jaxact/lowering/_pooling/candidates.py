@@ -4,23 +4,23 @@ from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._pooling import gathers, lazy_rescue, native, portable, unrolled
 
 SUM = [
-    native.SUM,
+    *native.SUM,
     lazy_rescue.SUM,
     Candidate("portable", portable.sum_pool),
 ]
 SUM_GRADIENT = [
-    native.SUM_GRADIENT,
+    *native.SUM_GRADIENT,
     unrolled.row_by_row(portable.sum_pool_gradient),
     unrolled.whole_window(portable.sum_pool_gradient),
     Candidate("portable", portable.sum_pool_gradient),
 ]
 
 MAX = [
-    native.MAX,
+    *native.MAX,
     Candidate("portable", portable.max_pool),
 ]
 ARGMAX = [
-    native.ARGMAX,
+    *native.ARGMAX,
     unrolled.row_by_row(portable.argmax),
     unrolled.whole_window(portable.argmax),
     Candidate("portable", portable.argmax),
@@ -31,7 +31,7 @@ MAX_TANGENT = [
     Candidate("portable", portable.max_pool_tangent),
 ]
 MAX_GRADIENT = [
-    native.MAX_GRADIENT,
+    *native.MAX_GRADIENT,
     unrolled.row_by_row(portable.max_pool_gradient),
     unrolled.whole_window(portable.max_pool_gradient),
     Candidate("portable", portable.max_pool_gradient),

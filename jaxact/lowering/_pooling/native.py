@@ -1,10 +1,12 @@
 """Max and sum pooling through the kernels."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._core.dispatch import Candidate, Declines, Formula, Target
 from jaxact.lowering._native.call import (
     Attribute,
     call_kernel,
@@ -13,6 +15,7 @@ from jaxact.lowering._native.call import (
     native_candidate,
     unsupported_type,
 )
+from jaxact.lowering._native.planes import fills_vectors, unsupported_planes
 from jaxact.lowering._native.windows import unsupported_window, window_attributes
 from jaxact.lowering._pooling.divisors import divisors
 from jaxact.shapes._core.geometry import Geometry
@@ -20,6 +23,7 @@ from jaxact.shapes._core.operands import Shaped
 
 # The kernel adds a window's taps in long runs, where XLA sums a tile as a tree.
 _MOST_TAPS_IN_TURN = 1024
+_FEW_CHANNELS = 7
 
 
 def _attributes(data: Array, geometry: Geometry) -> dict[str, Attribute]:
@@ -27,27 +31,31 @@ def _attributes(data: Array, geometry: Geometry) -> dict[str, Attribute]:
     return {**window_attributes(data, geometry), "channels": channels, "bfloat16": bfloat16}
 
 
-def _max(x: Array, *, geometry: Geometry) -> Array:
+def _max(prefix: str, x: Array, *, geometry: Geometry) -> Array:
     (data,) = in_kernel_type(x)
     result = ShapeDtypeStruct(geometry.output_shape(x.shape), data.dtype)
-    (y,) = call_kernel("max_pool", [data], [result], **_attributes(data, geometry), with_taps=False)
+    (y,) = call_kernel(
+        f"{prefix}max_pool", [data], [result], **_attributes(data, geometry), with_taps=False
+    )
     return y.astype(x.dtype)
 
 
-def _argmax(x: Array, *, geometry: Geometry) -> list[Array]:
+def _argmax(prefix: str, x: Array, *, geometry: Geometry) -> list[Array]:
     (data,) = in_kernel_type(x)
     shape = geometry.output_shape(x.shape)
     results = [ShapeDtypeStruct(shape, data.dtype), ShapeDtypeStruct(shape, np.int32)]
     y, taps = call_kernel(
-        "max_pool", [data], results, **_attributes(data, geometry), with_taps=True
+        f"{prefix}max_pool", [data], results, **_attributes(data, geometry), with_taps=True
     )
     return [y.astype(x.dtype), taps]
 
 
-def _max_gradient(dy: Array, taps: Array, *, geometry: Geometry) -> Array:
+def _max_gradient(prefix: str, dy: Array, taps: Array, *, geometry: Geometry) -> Array:
     (data,) = in_kernel_type(dy)
     result = ShapeDtypeStruct(geometry.input_shape(dy.shape), data.dtype)
-    (dx,) = call_kernel("max_pool_grad", [data, taps], [result], **_attributes(data, geometry))
+    (dx,) = call_kernel(
+        f"{prefix}max_pool_grad", [data, taps], [result], **_attributes(data, geometry)
+    )
     return dx.astype(dy.dtype)
 
 
@@ -57,22 +65,22 @@ def _divisors(geometry: Geometry, counted: Geometry | None) -> Array:
     return divisors(counted, np.float32)
 
 
-def _sum(x: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
+def _sum(prefix: str, x: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
     (data,) = in_kernel_type(x)
     operands = [data, _divisors(geometry, counted)]
     result = ShapeDtypeStruct(geometry.output_shape(x.shape), data.dtype)
     (y,) = call_kernel(
-        "sum_pool", operands, [result], **_attributes(data, geometry), transposed=False
+        f"{prefix}sum_pool", operands, [result], **_attributes(data, geometry), transposed=False
     )
     return y.astype(x.dtype)
 
 
-def _sum_gradient(dy: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
+def _sum_gradient(prefix: str, dy: Array, *, geometry: Geometry, counted: Geometry | None) -> Array:
     (data,) = in_kernel_type(dy)
     operands = [data, 1 / _divisors(geometry, counted)]
     result = ShapeDtypeStruct(geometry.input_shape(dy.shape), data.dtype)
     (dx,) = call_kernel(
-        "sum_pool", operands, [result], **_attributes(data, geometry), transposed=True
+        f"{prefix}sum_pool", operands, [result], **_attributes(data, geometry), transposed=True
     )
     return dx.astype(dy.dtype)
 
@@ -93,8 +101,33 @@ def _sum_declines(
     return _declines(target, x, geometry=geometry)
 
 
-MAX = native_candidate("window_kernel", _max, _declines)
-ARGMAX = native_candidate("window_kernel", _argmax, _declines)
-MAX_GRADIENT = native_candidate("window_kernel", _max_gradient, _declines)
-SUM = native_candidate("window_kernel", _sum, _sum_declines)
-SUM_GRADIENT = native_candidate("window_kernel", _sum_gradient, _declines)
+def _planes_lose(
+    target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object
+) -> str | None:
+    if x.shape[-1] > _FEW_CHANNELS:
+        return "there are enough channels to fill the vectors"
+    return None if fills_vectors(geometry) else "the image is too small to fill the vectors"
+
+
+def _candidates(run: Formula, declines: Declines) -> list[Candidate]:
+    """The kernel whose vectors run along the image, and the one whose vectors hold channels."""
+
+    def planes_decline(
+        target: Target, x: Shaped, *rest: Shaped, geometry: Geometry, **params: object
+    ) -> str | None:
+        reason = declines(target, x, *rest, geometry=geometry, **params)
+        return reason or unsupported_planes(geometry, x.shape[-1])
+
+    return [
+        native_candidate(
+            "plane_kernel", partial(run, "plane_"), planes_decline, _planes_lose, niche=True
+        ),
+        native_candidate("window_kernel", partial(run, ""), declines),
+    ]
+
+
+MAX = _candidates(_max, _declines)
+ARGMAX = _candidates(_argmax, _declines)
+MAX_GRADIENT = _candidates(_max_gradient, _declines)
+SUM = _candidates(_sum, _sum_declines)
+SUM_GRADIENT = _candidates(_sum_gradient, _declines)

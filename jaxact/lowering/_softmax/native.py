@@ -1,5 +1,6 @@
 """Softmax and log-softmax through the row kernels."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,11 +13,25 @@ from jaxact.lowering._native.call import (
     call_kernel,
     in_kernel_type,
     is_bfloat16,
+    is_tiny,
     native_candidate,
     unsupported_type,
 )
-from jaxact.lowering._native.rows import row_attributes, unsupported_rows
 from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import Shape
+
+# With fewer entries after the axis, the kernel transposes the data, which it does in float32 only.
+_LEAST_COLUMNS = 16
+
+
+def _span(axes: Sequence[int]) -> tuple[int, int]:
+    return min(axes, default=0), max(axes, default=-1) + 1
+
+
+def _slabs(shape: Shape, axes: Sequence[int]) -> dict[str, int]:
+    start, stop = (len(shape) + axis for axis in _span(axes))
+    parts = {"outer": shape[:start], "length": shape[start:stop], "inner": shape[stop:]}
+    return {name: math.prod(part) for name, part in parts.items()}
 
 
 def _float32(scale: Array | None) -> Array:
@@ -24,12 +39,13 @@ def _float32(scale: Array | None) -> Array:
 
 
 def _value(x: Array, scale: Array | None = None, *, log: bool, axes: Sequence[int]) -> Array:
-    (data,) = in_kernel_type(x)
+    slabs = _slabs(x.shape, axes)
+    (data,) = in_kernel_type(x.astype(np.float32) if 1 < slabs["inner"] < _LEAST_COLUMNS else x)
     (y,) = call_kernel(
         "softmax",
         [data, _float32(scale)],
         [ShapeDtypeStruct(x.shape, data.dtype)],
-        **row_attributes(x.shape, axes),
+        **slabs,
         log=log,
         bfloat16=is_bfloat16(data),
     )
@@ -43,7 +59,7 @@ def _gradient(
         "softmax_grad",
         [dy.astype(np.float32), y.astype(np.float32), _float32(scale)],
         [ShapeDtypeStruct(y.shape, np.float32)],
-        **row_attributes(y.shape, axes),
+        **_slabs(y.shape, axes),
         log=log,
     )
     return dx.astype(dy.dtype)
@@ -52,10 +68,14 @@ def _gradient(
 def _declines(
     target: Target, x: Shaped, *_: Shaped, axes: Sequence[int], **__: object
 ) -> str | None:
-    return unsupported_rows(x.shape, axes) or unsupported_type(x.dtype)
+    if any(x.shape[axis] > 1 and axis not in axes for axis in range(*_span(axes))):
+        return "the axes are not adjacent"
+    return unsupported_type(x.dtype)
 
 
-SOFTMAX = native_candidate("row_kernel", partial(_value, log=False), _declines)
-LOG_SOFTMAX = native_candidate("row_kernel", partial(_value, log=True), _declines)
-SOFTMAX_GRADIENT = native_candidate("row_kernel", partial(_gradient, log=False), _declines)
-LOG_SOFTMAX_GRADIENT = native_candidate("row_kernel", partial(_gradient, log=True), _declines)
+SOFTMAX = native_candidate("row_kernel", partial(_value, log=False), _declines, is_tiny)
+LOG_SOFTMAX = native_candidate("row_kernel", partial(_value, log=True), _declines, is_tiny)
+SOFTMAX_GRADIENT = native_candidate("row_kernel", partial(_gradient, log=False), _declines, is_tiny)
+LOG_SOFTMAX_GRADIENT = native_candidate(
+    "row_kernel", partial(_gradient, log=True), _declines, is_tiny
+)

@@ -45,6 +45,7 @@ _ELU = Elementwise(
         curvature=_elu_curvature,
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
+        native=True,
         replaces="elu",
     )
 )
@@ -79,6 +80,7 @@ _SELU = Elementwise(
         slope=lambda x: jnp.where(x > 0, _SELU_SCALE, _SELU_LEFT_SCALE * _left_exp(x).value),
         curvature=lambda x: _elu_curvature(x, _SELU_LEFT_SCALE),
         keeps_zero=True,
+        native=True,
         replaces="selu",
     )
 )
@@ -116,6 +118,7 @@ _CELU = Elementwise(
         curvature=lambda x, alpha: jnp.where(x > 0, 0, _celu_exp(x, alpha).value / alpha),
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
+        native=True,
         replaces="celu",
     )
 )

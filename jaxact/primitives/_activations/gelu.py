@@ -123,6 +123,7 @@ _GELU = Elementwise(
         )(x),
         options=("approximate",),
         keeps_zero=True,
+        native=True,
     )
 )
 

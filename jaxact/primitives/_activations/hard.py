@@ -66,6 +66,7 @@ _HARD_TANH = Elementwise(
         slope=lambda x: step(~(jnp.abs(x) > 1), x),
         curvature=None,
         keeps_zero=True,
+        limits=(-1, 1),
         replaces="hard_tanh",
     )
 )

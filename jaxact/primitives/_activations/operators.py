@@ -6,6 +6,7 @@ the pair is closed under differentiation. A parameter such as elu's alpha is one
 both; it broadcasts against x's last axes, and is left out when it has its default value.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -17,8 +18,9 @@ from jax import Array
 from jaxact import _sparse
 from jaxact.lowering._activations import candidates, portable
 from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import cast
-from jaxact.primitives._activations.registry import register
+from jaxact.primitives._activations.registry import FOLLOWING, register
 from jaxact.primitives._core import avals
 from jaxact.primitives._core.arguments import Operand, as_array, as_float, is_ready
 from jaxact.primitives._core.derivatives import formula_tangents, total
@@ -33,11 +35,14 @@ from jaxact.shapes._core.sizes import Shape
 
 _Function = TypeVar("_Function", bound=Callable[..., Array])
 
+DECLARATIONS: list[Activation] = []
+
 
 class Elementwise:
     """An activation's primitives. Call it to apply them."""
 
     def __init__(self, activation: Activation) -> None:
+        DECLARATIONS.append(activation)
         self._activation = activation
         self._name = activation.name
         self._value_formula = partial(portable.value, activation)
@@ -77,6 +82,9 @@ class Elementwise:
             replaces=self._activation.replaces,
             slope_from_output=self._activation.slope_from_output,
         )
+        defaults = inspect.signature(function).parameters
+        options = tuple((name, defaults[name].default) for name in self._activation.options)
+        FOLLOWING[self._name] = Following(self._activation, options, self._value)
         return function
 
     def __call__(self, x: Operand, **options: object) -> Array:

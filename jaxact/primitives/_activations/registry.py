@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 
 from jax import Array
 
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._core.arguments import Operand
 from jaxact.shapes import _activations as shapes
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {}
 # By the name of the `jax.nn` function that `accelerate` swaps for each.
 REPLACEMENTS: dict[str, Callable[..., Array]] = {}
+# Those that are elementwise, with their default options.
+FOLLOWING: dict[str, Following] = {}
 
 
 def register(
@@ -34,3 +37,15 @@ def activation(x: Operand, act_type: str) -> Array:
     """
     function = _FUNCTIONS.get(act_type) if type(act_type) is str else None
     return (function or _FUNCTIONS[shapes.activation_name("activation", act_type)])(x)
+
+
+def read_activation(caller: str, name: str | None) -> Following | None:
+    """Another operator's argument `activation`."""
+    if name is None:
+        return None
+    known = shapes.activation_name(caller, name, "activation")
+    if known not in FOLLOWING:
+        raise ValueError(
+            f"{caller}: activation {name!r} changes the shape, so apply it in a call of its own."
+        )
+    return FOLLOWING[known]

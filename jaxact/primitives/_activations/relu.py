@@ -1,5 +1,7 @@
 """relu and its piecewise linear variants. Each takes `jax.nn`'s slope at a kink."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,6 +24,7 @@ _RELU = Elementwise(
         keeps_zero=True,
         keeps_integers=True,
         slope_from_output=True,
+        limits=(0, math.inf),
         replaces="relu",
     )
 )
@@ -45,6 +48,7 @@ _RELU6 = Elementwise(
         curvature=None,
         keeps_zero=True,
         keeps_integers=True,
+        limits=(0, 6),
         replaces="relu6",
     )
 )

@@ -40,6 +40,7 @@ _SIGMOID = Elementwise(
         value=logistic,
         slope=logistic_slope,
         curvature=_logistic_curvature,
+        native=True,
     )
 )
 

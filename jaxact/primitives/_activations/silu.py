@@ -53,6 +53,7 @@ _SILU = Elementwise(
         slope=_silu_slope,
         curvature=_silu_curvature,
         keeps_zero=True,
+        native=True,
         aliases=("swish",),
         replaces="silu",
     )
@@ -108,6 +109,7 @@ _MISH = Elementwise(
         slope=_mish_slope,
         curvature=_mish_curvature,
         keeps_zero=True,
+        native=True,
         replaces="mish",
     )
 )

@@ -32,6 +32,7 @@ _SOFTRELU = Elementwise(
         value=_softrelu,
         slope=logistic,
         curvature=logistic_slope,
+        native=True,
         aliases=("softplus",),
         replaces="softplus",
     )
@@ -56,6 +57,7 @@ _LOG_SIGMOID = Elementwise(
         value=lambda x: -_softrelu(-x),
         slope=lambda x: logistic(-x),
         curvature=lambda x: -logistic_slope(x),
+        native=True,
         replaces="log_sigmoid",
     )
 )

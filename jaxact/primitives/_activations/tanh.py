@@ -52,6 +52,7 @@ _TANH = Elementwise(
         slope=_tanh_slope,
         curvature=_tanh_curvature,
         keeps_zero=True,
+        native=True,
     )
 )
 

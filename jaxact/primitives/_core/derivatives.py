@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters import ad
 
 from jaxact import _compat
 from jaxact.lowering._core.dispatch import Candidate
@@ -41,6 +42,26 @@ def along(
         return fn(*(chosen.get(i, x) for i, x in enumerate(operands)))
 
     return restricted
+
+
+def jvp_through(
+    composition: Callable[..., Array], primals: Sequence[Array], tangents: Tangents
+) -> tuple[Array, Array]:
+    """The JVP rule of a primitive that is differentiated as the composition that it stands for."""
+    directions = moving(tangents)
+    fn = along(composition, primals, list(directions))
+    return jax.jvp(fn, [primals[i] for i in directions], list(directions.values()))
+
+
+def transpose_through(
+    composition: Callable[..., Array], cotangent: Array, operands: Sequence[Any]
+) -> Tangents:
+    """The transposition rule of such a primitive."""
+    unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    fn = along(composition, operands, unknown)
+    results = jax.linear_transpose(fn, *(operands[i].aval for i in unknown))(cotangent)
+    by_operand = dict(zip(unknown, results, strict=True))
+    return [by_operand.get(i) for i in range(len(operands))]
 
 
 def formula_tangents(

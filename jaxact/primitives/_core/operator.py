@@ -160,7 +160,7 @@ class Operator:
             setting,
             partitioned=_compat.is_partitioned(ctx),
             exported=_compat.is_export(ctx),
-            mapped=bool(vmaps.levels),
+            examples=vmaps.count(operands),
         )
         candidate, _ = dispatch.choose(self.candidates, target, vmaps.examples(operands), params)
         computation = self.computation(candidate, setting, vmaps, params)

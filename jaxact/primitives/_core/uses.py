@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 from jaxact import _compat
-from jaxact.lowering._core.dispatch import Choice, Target, ask, choose
+from jaxact.lowering._core.dispatch import Choice, Target, choose
 from jaxact.lowering._core.setting import Setting
 from jaxact.primitives._core.operator import OPERATORS, Operator
 from jaxact.primitives._core.vmaps import Vmaps
@@ -35,10 +35,15 @@ class Lowered(NamedTuple):
     choice: Choice
 
     def forms(self) -> list[str]:
-        """The names of all the candidates that would take the call."""
-        use = self.use
-        answers = ask(use.operator.candidates, self.target, use.examples, use.params)
-        return [candidate.name for candidate, reason in answers if reason is None]
+        """The names of all the candidates that could take the call."""
+        use, setting = self.use, self.target.setting
+
+        def takes(name: str) -> bool:
+            target = self.target._replace(setting=setting._replace(form=name))
+            choice = choose(use.operator.candidates, target, use.examples, use.params)
+            return choice.candidate.name == name
+
+        return list(filter(takes, dict.fromkeys(c.name for c in use.operator.candidates)))
 
     def trace(self) -> core.ClosedJaxpr:
         """The program of the chosen candidate."""
@@ -70,7 +75,7 @@ def lowerings_of(
 ) -> Iterator[Lowered]:
     """The use with its choice and, if that is a decomposition, the uses in that with theirs."""
     partitioned = partitioned and not use.operands[0].sharding.mesh.are_all_axes_manual
-    target = Target(platform, use.setting, partitioned, exported, mapped=bool(use.vmaps.levels))
+    target = Target(platform, use.setting, partitioned, exported, use.vmaps.count(use.operands))
     choice = choose(use.operator.candidates, target, use.examples, use.params)
     yield (lowered := Lowered(use, target, choice))
     if choice.candidate.composite:

@@ -1,6 +1,7 @@
 """The `vmap`s that a primitive cannot absorb as batch axes, such as one over its weights."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -72,6 +73,10 @@ class Vmaps:
             sources = tuple(Source(i, self._rank(i, depth)) for i, has in enumerate(level) if has)
             axes.append(Axis(operands[sources[0].operand].shape[sources[0].axis], sources))
         return axes
+
+    def count(self, operands: Sequence[ShapedArray]) -> int:
+        """The number of examples."""
+        return math.prod(axis.size for axis in self.axes(operands))
 
     def map_function(self, fn: _Function) -> _Function:
         """Maps a function of one example's `*operands`."""

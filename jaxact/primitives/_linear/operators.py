@@ -5,29 +5,36 @@ is its derivative by one of them. So the three are closed under transposition an
 of every order, and a transposed convolution is the data gradient itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
 from jaxact import _compat
+from jaxact.lowering._activations.epilogue import Following, along_axis
 from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._linear import candidates
 from jaxact.primitives._core import reduced
-from jaxact.primitives._core.derivatives import total
+from jaxact.primitives._core.derivatives import jvp_through, total, transpose_through
 from jaxact.primitives._core.operator import Operator, TransposeRule, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
+from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.axes import ShapeRule
 from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.sizes import other_axes, reduced_shape
 from jaxact.shapes._linear import Layer
 
 
-def _bias_grad_transpose(cotangent: Array, dy: ad.UndefinedPrimal, **_: object) -> Tangents:
-    return [jnp.broadcast_to(cotangent.astype(dy.aval.dtype), dy.aval.shape)]
+def _bias_grad_transpose(
+    cotangent: Array, dy: ad.UndefinedPrimal, *, axis: int = -1, **_: object
+) -> Tangents:
+    return [jnp.broadcast_to(along_axis(cotangent, dy.aval, axis), dy.aval.shape)]
 
 
 _bias_grad = define(
@@ -39,27 +46,50 @@ _bias_grad = define(
 )
 
 
-def _bias_cotangent(bias: Linear, dy: Array) -> Array | None:
+def _bias_cotangent(bias: Linear, dy: Array, axis: int) -> Array | None:
     if not isinstance(bias, ad.UndefinedPrimal):
         return None
     if _compat.unreduced_axes(bias.aval):
-        return reduced.sum_leading_axes(widen(dy), dy.ndim - 1, bias.aval).astype(bias.aval.dtype)
-    return _bias_grad.bind(dy, dtype=bias.aval.dtype)
+        dy = jnp.moveaxis(widen(dy), axis, -1)
+        return reduced.sum_leading_axes(dy, dy.ndim - 1, bias.aval).astype(bias.aval.dtype)
+    return _bias_grad.bind(dy, dtype=bias.aval.dtype, axis=axis)
+
+
+def _spread(vector: Array, y: Array, axis: int) -> Array:
+    """`vector` at y's rank, along the negative `axis`."""
+    return reduced.spread(widen(vector), y, reduced_shape(y.shape, other_axes(y.ndim, [axis])))
 
 
 def _bilinear_jvp(
-    operator: Operator, primals: Sequence[Array], tangents: Tangents, **params: object
+    operator: Operator, primals: Sequence[Array], tangents: Tangents, **params: Any
 ) -> tuple[Array, Array | None]:
     result = operator(*primals, **params)
     (a, b), (da, db) = primals[:2], tangents[:2]
     dbias = [tangent for tangent in tangents[2:] if tangent is not None]
     if da is None and db is None:
-        along_bias = reduced.spread(widen(dbias[0]), result)
+        along_bias = _spread(dbias[0], result, params["layer"].channel_axis)
         return result, jnp.broadcast_to(along_bias, result.shape).astype(result.dtype)
     # The bias's tangent joins one of the products before that is rounded.
     along_a = None if da is None else operator.bind(da, b, *dbias, **params)
     along_b = None if db is None else operator.bind(a, db, *(dbias if da is None else []), **params)
     return result, total(along_a, along_b)
+
+
+def _in_turn(
+    product: Callable[..., Array],
+    *operands: Array,
+    layer: Layer,
+    dtype: np.dtype,
+    activation: Following | None = None,
+) -> Array:
+    """A product and then its epilogue, as primitives of their own. It is still rounded once."""
+    axis, affine = layer.channel_axis, operands[3:]
+    exact = not affine and activation is not None and activation.is_clamp
+    y = product(*operands[:3], layer=layer, dtype=dtype if exact else accumulator_type(dtype))
+    if affine:
+        scale, shift = (_spread(vector, y, axis) for vector in affine)
+        y = y * scale.astype(y.dtype) + shift.astype(y.dtype)
+    return (y if activation is None else activation(y)).astype(dtype)
 
 
 class _Member(NamedTuple):
@@ -70,21 +100,39 @@ class _Member(NamedTuple):
 def _define_product(
     member: _Member, shape_rule: ShapeRule, transpose: TransposeRule, batched: Sequence[int]
 ) -> Operator:
+    def has_epilogue(operands: Sequence[object], params: Mapping[str, object]) -> bool:
+        return len(operands) > 3 or "activation" in params
+
+    def jvp(
+        primals: Sequence[Array], tangents: Tangents, **params: Any
+    ) -> tuple[Array, Array | None]:
+        if has_epilogue(primals, params):
+            return jvp_through(partial(_in_turn, operator, **params), primals, tangents)
+        return _bilinear_jvp(operator, primals, tangents, **params)
+
+    def any_transpose(cotangent: Array, *operands: Linear, **params: Any) -> Tangents:
+        if has_epilogue(operands, params):
+            composition = partial(_in_turn, operator.bind, **params)
+            return transpose_through(composition, cotangent, operands)
+        return transpose(cotangent, *operands, **params)
+
     operator: Operator = define(
         member.name,
         shape_rule=shape_rule,
         candidates=member.candidates,
-        jvp=lambda primals, tangents, **params: _bilinear_jvp(
-            operator, primals, tangents, **params
-        ),
-        transpose=transpose,
+        jvp=jvp,
+        transpose=any_transpose,
         batched=batched,
     )
     return operator
 
 
 class Products:
-    """The three primitives of one operator. The first two may add a bias."""
+    """The three primitives of one operator.
+
+    The first two may add a bias. After that they may take a scale and a shift per channel and the
+    parameter `activation`, an epilogue that is differentiated apart from the product.
+    """
 
     def __init__(self, forward: _Member, data_gradient: _Member, kernel_gradient: _Member) -> None:
         self.forward = _define_product(
@@ -127,7 +175,7 @@ class Products:
         return [
             self._cotangent(x, self.data_gradient, dy, kernel, layer=layer),
             self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_bias_cotangent(operand, dy) for operand in bias),
+            *(_bias_cotangent(operand, dy, layer.channel_axis) for operand in bias),
         ]
 
     def _data_gradient_transpose(
@@ -136,7 +184,7 @@ class Products:
         return [
             self._cotangent(dy, self.forward, x, kernel, layer=layer),
             self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_bias_cotangent(operand, x) for operand in bias),
+            *(_bias_cotangent(operand, x, layer.channel_axis) for operand in bias),
         ]
 
     def _kernel_gradient_transpose(
@@ -157,4 +205,30 @@ conv = Products(
     _Member("conv", candidates.CONV),
     _Member("conv_transpose", candidates.CONV_DATA_GRADIENT),
     _Member("conv_kernel_grad", candidates.CONV_KERNEL_GRADIENT),
+)
+
+
+def _moved(product: Operator, images: int) -> Candidate:
+    """The channels-last `product` on moved data, which are its first `images` operands."""
+
+    def run(*operands: Array, layer: Layer, **params: object) -> Array:
+        rank = layer.geometry.rank
+        data = [to_channels_last(x, rank, channels_first=True) for x in operands[:images]]
+        layer = layer._replace(channels_first=False)
+        result = product.bind(*data, *operands[images:], layer=layer, **params)
+        return from_channels_last(result, rank, channels_first=images == 1)
+
+    return Candidate("decomposition", run, composite=True)
+
+
+# For channels-first data with one input and one output channel to a group.
+planar = Products(
+    _Member("planar_conv", [*candidates.PLANAR, _moved(conv.forward, 1)]),
+    _Member(
+        "planar_conv_transpose", [*candidates.PLANAR_DATA_GRADIENT, _moved(conv.data_gradient, 1)]
+    ),
+    _Member(
+        "planar_conv_kernel_grad",
+        [*candidates.PLANAR_KERNEL_GRADIENT, _moved(conv.kernel_gradient, 2)],
+    ),
 )

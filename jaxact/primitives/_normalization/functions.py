@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import jax
 from jax import Array
 
+from jaxact.primitives._activations.registry import read_activation
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._normalization import programs
 from jaxact.primitives._normalization.programs import BatchStats
@@ -23,12 +24,14 @@ def batch_norm(
     eps: float | Array = 1e-5,
     where: Operand | None = None,
     axis_name: Hashable | None = None,
+    activation: str | None = None,
 ) -> tuple[Array, BatchStats]:
     """`(x - mean) / sqrt(var + eps) * scale + bias` by the batch's own statistics, and those.
 
     `axis` is the channel axis; all others are reduced. Only entries that are true in `where` count,
     though the others are normalised too. With `axis_name`, the statistics span that axis of
-    `shard_map` or `vmap`. They are float32 or wider, and differentiable.
+    `shard_map` or `vmap`. They are float32 or wider, and differentiable. `activation` is as in
+    `dense`.
 
     >>> y, stats = jaxact.batch_norm([[9999.0], [10001.0]], eps=0)
     >>> print(y[:, 0], stats.mean, stats.var)
@@ -38,7 +41,8 @@ def batch_norm(
     x, (scale, bias, where) = as_array(name, x), as_arrays(name, scale, bias, where)
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     axis = axis_from_end(name, axis, x.shape)
-    return programs.batch_norm(x, scale, bias, where, _read_eps(name, eps), axis, axis_name)
+    eps, following = _read_eps(name, eps), read_activation(name, activation)
+    return programs.batch_norm(x, scale, bias, where, eps, axis, axis_name, following)
 
 
 def batch_norm_inference(
@@ -50,8 +54,11 @@ def batch_norm_inference(
     *,
     axis: int = -1,
     eps: float | Array = 1e-5,
+    activation: str | None = None,
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias` by given statistics along the channel `axis`.
+
+    `activation` is as in `dense`.
 
     >>> print(jaxact.batch_norm_inference([[3.0], [5.0]], [1.0], [4.0], eps=0)[:, 0])
     [1. 2.]
@@ -60,7 +67,8 @@ def batch_norm_inference(
     x, mean, var = (as_array(name, operand) for operand in (x, mean, var))
     eps = _read_eps(name, eps)
     axis = axis_from_end(name, axis, x.shape)
-    return programs.batch_norm_inference(x, mean, var, *as_arrays(name, scale, bias), eps, axis)
+    parameters, following = as_arrays(name, scale, bias), read_activation(name, activation)
+    return programs.batch_norm_inference(x, mean, var, *parameters, eps, axis, following)
 
 
 def update_running_stats(
@@ -139,10 +147,12 @@ def group_norm(
     *,
     eps: float | Array = 1e-5,
     layout: Layout = "channels_last",
+    activation: str | None = None,
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias` within each example and group of channels.
 
-    `x` has one batch axis, and `scale` and `bias` have one entry per channel.
+    `x` has one batch axis, and `scale` and `bias` have one entry per channel. `activation` is as in
+    `dense`.
 
     >>> print(jaxact.group_norm([[1.0, 3.0, 10.0, 30.0]], 2, eps=0).round(4))
     [[-1.  1. -1.  1.]]
@@ -151,7 +161,8 @@ def group_norm(
     x, parameters = as_array(name, x), as_arrays(name, scale, bias)
     channels_first = is_channels_first(name, layout)
     shape = shapes.grouped_shape(x.shape, groups, channels_first)
-    return programs.group_norm(x, *parameters, _read_eps(name, eps), shape, channels_first)
+    eps, following = _read_eps(name, eps), read_activation(name, activation)
+    return programs.group_norm(x, *parameters, eps, shape, channels_first, following)
 
 
 def _read_eps(name: str, eps: float | Array) -> float | Array:

@@ -10,6 +10,7 @@ the cotangent exactly, so that a kernel can read them in their narrow form.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,11 +20,12 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxact import _compat
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._normalization import candidates
 from jaxact.lowering._normalization.operands import BIAS, SCALE, Coefficients, Moments
 from jaxact.lowering._normalization.portable import count_entries
-from jaxact.primitives._core.derivatives import total
+from jaxact.primitives._core.derivatives import jvp_through, total
 from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
@@ -107,11 +109,20 @@ def standardizing(
 
 
 def _define_affine(name: str) -> Operator:
-    """The affine map, under the name that `explain` is to show."""
+    """The affine map, under the name that `explain` is to show. It may have an `activation`."""
+
+    def in_turn(
+        *operands: Array, activation: Following, dtype: np.dtype, **params: object
+    ) -> Array:
+        return activation(operator(*operands, dtype=accumulator_type(dtype), **params)).astype(
+            dtype
+        )
 
     def jvp(
         primals: Sequence[Array], tangents: Tangents, **params: Any
     ) -> tuple[Array, Array | None]:
+        if "activation" in params:
+            return jvp_through(partial(in_turn, **params), primals, tangents)
         x, prescale, center, slope, _ = primals
         dx, _, _, *dcoefficients = tangents
         along_x = along_coefficients = None

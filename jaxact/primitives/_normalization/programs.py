@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._normalization.operands import Coefficients, Moments
 from jaxact.lowering._normalization.portable import count_entries, deviation, prescale_for
@@ -62,12 +63,18 @@ def _apply(
     coefficients: Coefficients,
     axes: tuple[int, ...],
     narrow_dtype: np.dtype,
+    activation: Following | None,
 ) -> Array:
     """Applies an affine map that is constant along `axes`, but for those where it is spread."""
     alike = jnp.broadcast_arrays(*coefficients)
     axes = tuple(axis for axis in axes if alike[0].shape[axis] == 1)
     full = [jnp.broadcast_to(a, reduced_shape(x.shape, axes)) for a in alike]
-    return affine(x, *full, axes=axes, dtype=x.dtype, narrow_dtype=narrow_dtype)
+    call = partial(affine, x, *full, axes=axes, dtype=x.dtype)
+    if activation is None:
+        return call(narrow_dtype=narrow_dtype)
+    # Only through a clamp does a cotangent stay exact in the narrow type.
+    exact_in = narrow_dtype if activation.is_clamp else accumulator_type(narrow_dtype)
+    return call(narrow_dtype=exact_in, activation=activation)
 
 
 def _is_one_entry(shape: Shape, axes: Sequence[int]) -> bool:
@@ -105,7 +112,7 @@ def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[
     return Moments(shared_prescale, shared_center, shared_mean, shared_var), total
 
 
-@partial(jax.jit, static_argnames=("axis", "axis_name"))
+@partial(jax.jit, static_argnames=("axis", "axis_name", "activation"))
 @accepts_reduced("batch_norm")
 def batch_norm(
     x: Array,
@@ -115,9 +122,13 @@ def batch_norm(
     eps: Array,
     axis: int,
     axis_name: Hashable | None,
+    activation: Following | None,
 ) -> tuple[Array, BatchStats]:
     name = "batch_norm"
     x, axes = as_float(name, x), other_axes(x.ndim, [axis])
+    if activation is not None and (where is not None or _is_one_entry(x.shape, axes)):
+        y, stats = batch_norm(widen(x), scale, bias, where, eps, axis, axis_name, None)
+        return weak_like(activation(y).astype(x.dtype), x), stats
     mask = None if where is None else as_mask(name, where, x.shape)
     dtype = x.dtype
 
@@ -132,7 +143,7 @@ def batch_norm(
         coefficients = standardizing(moments, eps, scale, bias)
 
         def normalize(x: Array) -> Array:
-            return _apply(operators.batch_norm, x, coefficients, axes, dtype)
+            return _apply(operators.batch_norm, x, coefficients, axes, dtype, activation)
 
         if mask is None:
             y = normalize(x)
@@ -152,7 +163,7 @@ def batch_norm(
     return weak_like(y, x), stats
 
 
-@partial(jax.jit, static_argnames="axis")
+@partial(jax.jit, static_argnames=("axis", "activation"))
 @accepts_reduced("batch_norm_inference", as_they_are=["mean", "var", "scale", "bias"])
 def batch_norm_inference(
     x: Array,
@@ -162,6 +173,7 @@ def batch_norm_inference(
     bias: Array | None,
     eps: Array,
     axis: int,
+    activation: Following | None,
 ) -> Array:
     name = "batch_norm_inference"
     x = as_float(name, x)
@@ -169,7 +181,8 @@ def batch_norm_inference(
     center = lax.stop_gradient(jnp.where(jnp.isfinite(mean), mean, 0))
     moments = Moments(jnp.ones_like(center), center, mean - center, var)
     coefficients = standardizing(moments, eps, *_scale_and_bias(name, scale, bias, x, [axis]))
-    y = _apply(operators.batch_norm, x, coefficients, other_axes(x.ndim, [axis]), x.dtype)
+    axes = other_axes(x.ndim, [axis])
+    y = _apply(operators.batch_norm, x, coefficients, axes, x.dtype, activation)
     return weak_like(y, x)
 
 
@@ -243,7 +256,7 @@ def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -
     return weak_like(y, x)
 
 
-@partial(jax.jit, static_argnames=("grouped_shape", "channels_first"))
+@partial(jax.jit, static_argnames=("grouped_shape", "channels_first", "activation"))
 @accepts_reduced("group_norm", as_they_are=["scale", "bias"])
 def group_norm(
     x: Array,
@@ -252,6 +265,7 @@ def group_norm(
     eps: Array,
     grouped_shape: Shape,
     channels_first: bool,
+    activation: Following | None,
 ) -> Array:
     name = "group_norm"
     x = as_float(name, x)
@@ -269,8 +283,12 @@ def group_norm(
         merged = reduced_shape(x.shape, pixels)
         moments = Moments(*(jnp.broadcast_to(a, per_channel).reshape(merged) for a in moments))
         coefficients = standardizing(moments, eps, scale, bias)
-        y = _apply(operators.group_norm, x, coefficients, pixels, dtype)
-        return _only_bias(y, bias) if _is_one_entry(grouped_shape, axes) else y
+        if not _is_one_entry(grouped_shape, axes):
+            return _apply(operators.group_norm, x, coefficients, pixels, dtype, activation)
+        y = _only_bias(
+            _apply(operators.group_norm, widen(x), coefficients, pixels, dtype, None), bias
+        )
+        return (y if activation is None else activation(y)).astype(x.dtype)
 
     return weak_like(
         rounded_once(run, x, eps, *_scale_and_bias(name, scale, bias, x, [channel])), x

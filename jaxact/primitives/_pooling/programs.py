@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._native.planes import fills_vectors
 from jaxact.primitives._core.arguments import as_float
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
@@ -33,11 +34,20 @@ class Pool(NamedTuple):
     def enter(self, x: Array, *, complex_ok: bool = False, keep_integers: bool = False) -> Array:
         """`x` as the primitives take it."""
         x = as_float(self.name, x, complex_ok=complex_ok, keep_integers=keep_integers)
+        if self._is_planar:
+            return x[..., None]
         return to_channels_last(x, self.geometry.rank, self.channels_first)
 
     def leave(self, y: Array) -> Array:
         """`y` in the caller's layout."""
+        if self._is_planar:
+            return y[..., 0]
         return from_channels_last(y, self.geometry.rank, self.channels_first)
+
+    @property
+    def _is_planar(self) -> bool:
+        """Whether each channel is best taken as an image of its own, which moves no data."""
+        return self.channels_first and self.geometry.rank < 3 and fills_vectors(self.geometry)
 
 
 @partial(jax.jit, static_argnames="pool")

@@ -28,9 +28,6 @@ void transpose_tile(const Matrix m, Index top, Index left, Index down, Index rig
 }
 
 void plan_transpose(Attributes& attributes, Plan& plan) {
-  // A task's first band is not prefetched, so tasks are few.
-  constexpr Index kMostBandTasks = 32;
-
   const Index batch = attributes.integer("batch");
   const Index rows = attributes.integer("rows"), columns = attributes.integer("columns");
   const Index elements = product({batch, rows, columns});
@@ -40,7 +37,7 @@ void plan_transpose(Attributes& attributes, Plan& plan) {
   const bool tall = rows > columns;
   const Index per_matrix = ceil_div(tall ? rows : columns, kTile), bands = batch * per_matrix;
 
-  plan.add_stage(task_count(std::min(bands, kMostBandTasks), elements), [=](const Task& task) {
+  plan.add_stage(costly_task_count(bands, elements), [=](const Task& task) {
     const Range own = task.share(bands);
     for (Index band = own.start; band < own.stop; ++band) {
       const Index offset = band / per_matrix * rows * columns, start = band % per_matrix * kTile;

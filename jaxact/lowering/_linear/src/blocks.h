@@ -7,10 +7,11 @@
 namespace jaxact {
 
 struct Layer {
-  Layer(Attributes& attributes, bool transposed)
+  // With `paired`, a channel that is read is a word that holds two bfloat16 ones.
+  Layer(Attributes& attributes, bool transposed, bool paired)
       : windows(Geometry(attributes), transposed),
         groups(attributes.integer("groups")),
-        in(attributes.integer("read_per_group")),
+        in(words(attributes.integer("read_per_group"), paired)),
         out(attributes.integer("written_per_group")),
         src_channels(product({groups, in})),
         dst_channels(product({groups, out})),
@@ -33,7 +34,19 @@ struct Layer {
   Index depth;  // The number of terms in one output.
   Index weights;
   std::vector<Panel> panels;
+
+ private:
+  static Index words(Index channels, bool paired) {
+    require(!paired || channels % 2 == 0, "an odd number of channels cannot be paired");
+    return paired ? channels / 2 : channels;
+  }
 };
+
+// An operand of `words` words, each a float32 or two bfloat16.
+inline Operand<float> word_operand(Index words, bool bfloat16, Plan& plan) {
+  return bfloat16 ? Operand<float>{plan.operand<Bf16>(product({2, words})).index}
+                  : plan.operand<float>(words);
+}
 
 // Output pixels that meet the same taps, from any images of the batch.
 struct Block {

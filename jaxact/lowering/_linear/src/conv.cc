@@ -9,9 +9,21 @@ namespace {
 
 // A packed panel is [tap][input channel][column]. The kernel has the layout of the forward pass.
 
-void pack_forward(const Layer& l, const float* kernel, const Panel& panel, float* to) {
+void pack_forward(const Layer& l, bool paired, const float* kernel, const Panel& panel, float* to) {
   constexpr Index kRowsAhead = 24;  // The rows lie too far apart for the hardware to follow.
   const Index pitch = l.dst_channels;
+  if (paired) {
+    const Bf16* from = reinterpret_cast<const Bf16*>(kernel) + panel.column;
+    for (Index row = 0; row < l.depth; ++row, from += 2 * pitch, to += panel.width()) {
+      for (Index c = 0; c <= panel.columns; c += 2 * kLineFloats) {
+        prefetch_to_l2(from + kRowsAhead * pitch + c);
+        prefetch_to_l2(from + (kRowsAhead + 1) * pitch + c);
+      }
+      store(to + panel.width() - kLanes, Lanes{});
+      pair_up(from, from + pitch, panel.columns, to);
+    }
+    return;
+  }
   const float* from = kernel + panel.column;
   for (Index row = 0; row < l.depth; ++row, from += pitch, to += panel.width()) {
     for (Index c = 0; c <= panel.columns; c += kLineFloats) {
@@ -27,21 +39,28 @@ void pack_transposed(const Layer& l, const float* kernel, const Panel& panel, fl
     const float* from = kernel + (tap * l.out + panel.column % l.out) * pitch + panel.group * l.in;
     if (panel.columns < width) std::fill_n(to, l.in * width, 0.f);
     // A few rows of the source at a time, so that it is read in order.
-    for_each_tile<4, 1>(panel.columns, [&](auto rows, Index c) {
+    for_each_tile<16, 4, 1>(panel.columns, [&](auto rows, Index c) {
       transpose_matrix(from + c * pitch, rows, l.in, pitch, to + c, width);
     });
   }
 }
 
 // Packs a narrow panel as [tap][vector of input channels][column][lane].
-void pack_narrow(const Layer& l, bool transposed, const float* kernel, const Panel& panel,
-                 float* to) {
+void pack_narrow(const Layer& l, bool transposed, bool paired, const float* kernel,
+                 const Panel& panel, float* to) {
   for (Index tap = 0; tap < l.windows.taps; ++tap) {
     for (Index first = 0; first < l.in; first += kLanes) {
       for (Index c = 0; c < l.out; ++c) {
-        for (Index i = first; i < first + kLanes; ++i) {
-          *to++ = transposed ? kernel[(tap * l.out + c) * l.src_channels + panel.group * l.in + i]
-                             : kernel[(tap * l.in + i) * l.dst_channels + panel.column + c];
+        for (Index i = first; i < first + kLanes; ++i, ++to) {
+          const Index row = (tap * l.in + i) * l.dst_channels, column = panel.column + c;
+          if (transposed) {
+            *to = kernel[(tap * l.out + c) * l.src_channels + panel.group * l.in + i];
+          } else if (paired) {
+            const Bf16* from = reinterpret_cast<const Bf16*>(kernel) + 2 * row + column;
+            pair_up(from, from + l.dst_channels, 1, to);
+          } else {
+            *to = kernel[row + column];
+          }
         }
       }
     }
@@ -99,15 +118,17 @@ Index pixels_per_block(const Layer& layer) {
 
 class Convolution {
  public:
-  Convolution(Attributes& attributes, bool transposed, Plan& plan)
-      : layer(attributes, transposed),
+  Convolution(Attributes& attributes, bool transposed, bool paired, Plan& plan)
+      : layer(attributes, transposed, paired),
         panels(layer.panels.size()),
         blocks_(layer, pixels_per_block(layer)),
         transposed_(transposed),
+        paired_(paired),
         narrow_(layer.out <= kFewColumns && layer.in % kLanes == 0),
-        x_(plan.operand<float>(layer.src_elements())),
-        kernel_(plan.operand<float>(layer.weights)),
+        x_(word_operand(layer.src_elements(), paired, plan)),
+        kernel_(word_operand(layer.weights, paired, plan)),
         bias_(plan.operand<float>(layer.dst_channels)),
+        epilogues_(attributes, layer.dst_channels, plan),
         y_(plan.result<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         offsets_(plan.worker_scratch<Index>(layer.depth)),
@@ -115,8 +136,10 @@ class Convolution {
         passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)) {}
 
   void pack(const Task& task, Index i, float* to) const {
-    if (narrow_) return pack_narrow(layer, transposed_, task[kernel_], layer.panels[i], to);
-    (transposed_ ? pack_transposed : pack_forward)(layer, task[kernel_], layer.panels[i], to);
+    const Panel& panel = layer.panels[i];
+    if (narrow_) return pack_narrow(layer, transposed_, paired_, task[kernel_], panel, to);
+    if (transposed_) return pack_transposed(layer, task[kernel_], panel, to);
+    pack_forward(layer, paired_, task[kernel_], panel, to);
   }
 
   // Computes some panels, packed one after another, for one of `shares` shares of the pixels.
@@ -124,6 +147,7 @@ class Convolution {
     const Layer& l = layer;
     Block block(task.empty_list(taps_));
     TermLists lists{task[offsets_], task.empty_list(terms_), task.empty_list(passes_)};
+    const Epilogue epilogue = epilogues_(task);
     const Range blocks = blocks_.share(shares, share);
     for (Index i = blocks.start; i < blocks.stop; ++i) {
       blocks_.get(i, block);
@@ -147,6 +171,9 @@ class Convolution {
               .c = task[y_] + panel.column,
               .targets = block.targets,
               .ahead = &ahead,
+              .arithmetic = arithmetic_for(paired_),
+              .epilogue =
+                  pass + 2 == lists.passes.size() ? epilogue.from(panel.column) : Epilogue{},
           };
           if (narrow_) {
             multiply_narrow(product, block.pixels);
@@ -155,6 +182,7 @@ class Convolution {
           }
         }
       }
+      if (epilogue.curve) finish(epilogue, block, part, task[y_]);
     }
   }
 
@@ -162,9 +190,21 @@ class Convolution {
   const Index panels;
 
  private:
+  // Takes the outputs that are adjacent in one go.
+  void finish(const Epilogue& epilogue, const Block& block, Range part, float* y) const {
+    const Panel &first = layer.panels[part.start], &last = layer.panels[part.stop - 1];
+    const Index columns = last.column + last.columns - first.column;
+    for (Index start = 0, stop = 1; start < block.pixels; start = stop++) {
+      while (stop < block.pixels && block.targets[stop] == block.targets[stop - 1] + columns)
+        ++stop;
+      epilogue.finish(y + block.targets[start] + first.column, (stop - start) * columns);
+    }
+  }
+
   const Blocks blocks_;
-  const bool transposed_, narrow_;
+  const bool transposed_, paired_, narrow_;
   const Operand<float> x_, kernel_, bias_;
+  const EpiloguePlan epilogues_;
   const Result<float> y_;
   const WorkerScratch<Tap> taps_;
   const WorkerScratch<Index> offsets_;
@@ -208,15 +248,15 @@ void pack_then_compute(SharedConvolution conv, Index tasks, SharedScratch<float>
 }
 
 void plan_conv(Attributes& attributes, Plan& plan) {
-  // Each task reads all of the packed kernel or all of x, so tasks are few.
-  constexpr Index kMostProductTasks = 32;
   // Sharing out panels alone needs enough of them to keep the threads busy.
   constexpr Index kManyPanels = 8;
 
   const bool transposed = attributes.flag("transposed");
-  const auto conv = std::make_shared<const Convolution>(attributes, transposed, plan);
+  const bool paired = attributes.flag("bfloat16");
+  const auto conv = std::make_shared<const Convolution>(attributes, transposed, paired, plan);
   const Layer& l = conv->layer;
-  const Index tasks = task_count(kMostProductTasks, l.work());
+  // Each task reads all of the packed kernel or all of x.
+  const Index tasks = costly_task_count(kMostTasks, l.work());
   const bool few_pixels = l.windows.dst_pixels <= 2 * Block::kMostPixels;
 
   // Narrower vectors make more panels, so reserve for each way that some instruction set takes.
@@ -232,7 +272,7 @@ void plan_conv(Attributes& attributes, Plan& plan) {
   } else {
     pack_then_compute(conv, tasks, all_panels, plan);
   }
-  plan.most_workers = std::max(tasks, task_count(kMostProductTasks, l.weights));
+  plan.most_workers = std::max(tasks, task_count(kMostTasks, l.weights));
 }
 
 const Kernel kConv("conv", plan_conv);

@@ -1,9 +1,10 @@
 // The gradient of a dense or grouped convolution by its kernel. In this matrix product the rows are
 // the kernel's, one per tap and input channel, and the terms are pixels.
 
+#include "conv_kernel_grad.h"
+
 #include <memory>
 
-#include "_native/src/sums.h"
 #include "blocks.h"
 
 namespace jaxact {
@@ -45,13 +46,31 @@ bool crowds_the_cache(const Layer& layer) {
   return layer.in % kLineFloats == 0 && layer.src_channels >= kWideChannels;
 }
 
-// Copies x as [line of rows][pixel][row], and points `sources` at the copy.
-void pack_x(const float* x, const Block& block, List<Index>& sources, float* to) {
+// A term is a pixel or, in bfloat16, two of them.
+template <class T>
+Index term_count(const Block& block) {
+  return ceil_div(block.pixels * sizeof(T), sizeof(float));
+}
+
+JAXACT_INLINE inline void pack_term(const float* data, const Index* offsets, Index, Index term,
+                                    Index channels, float* to) {
+  copy_columns(data + offsets[term], channels, to);
+}
+
+JAXACT_INLINE inline void pack_term(const Bf16* data, const Index* offsets, Index pixels,
+                                    Index term, Index channels, float* to) {
+  const Bf16* second = 2 * term + 1 < pixels ? data + offsets[2 * term + 1] : nullptr;
+  pair_up(data + offsets[2 * term], second, channels, to);
+}
+
+// Copies x as [line of rows][term][row], and points `sources` at the copy.
+template <class T>
+void pack_x(const T* x, const Block& block, List<Index>& sources, float* to) {
   const Index lines = sources.size() / kLineFloats;
-  for (Index p = 0; p < block.pixels; ++p) {
+  for (Index term = 0; term < term_count<T>(block); ++term) {
     for (Index line = 0; line < lines; ++line) {
-      copy_columns(x + block.sources[p] + sources[line * kLineFloats], kLineFloats,
-                   to + (line * kPitch + p) * kLineFloats);
+      pack_term(x + sources[line * kLineFloats], block.sources, block.pixels, term, kLineFloats,
+                to + (line * kPitch + term) * kLineFloats);
     }
   }
   for (Index row = 0; row < lines * kLineFloats; ++row) {
@@ -68,27 +87,31 @@ Index share_count(const Layer& layer, Index block_pixels, Index tasks) {
   return std::max(least, std::min({kMostCopiedWeights / layer.weights, most, tasks}));
 }
 
+template <class T>
 class KernelGradient {
  public:
-  // Each task packs its operands anew, so tasks are few.
-  static constexpr Index kMostGradientTasks = 16;
+  static constexpr bool kPaired = std::is_same_v<T, Bf16>;
+  // Each task packs its operands anew, so only a large call has many.
+  static constexpr Index kFewTasks = 16;
   // Packing x pays if this many panels reuse the copy.
   static constexpr Index kPanelsToPackX = 4;
 
   KernelGradient(Attributes& attributes, Plan& plan)
-      : layer(attributes, false),
-        tasks(task_count(kMostGradientTasks, layer.work())),
+      : layer(attributes, false, false),
+        tasks(costly_task_count(kMostTasks / 2, layer.work() / 2, kFewTasks)),
         shares(share_count(layer, kPixels, tasks)),
+        x(plan.operand<T>(layer.src_elements())),
+        dy(plan.operand<T>(layer.dst_elements())),
         blocks_(layer, kPixels),
-        packs_x_(crowds_the_cache(layer) && layer.out >= kPanelsToPackX * kColumns),
+        packs_x_(kPaired || (crowds_the_cache(layer) && layer.out >= kPanelsToPackX * kColumns)),
         patches_(make_patches()),
-        x_(plan.operand<float>(layer.src_elements())),
-        dy_(plan.operand<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         sources_(plan.worker_scratch<Index>(layer.depth)),
         targets_(plan.worker_scratch<Index>(layer.depth)),
         packed_x_(plan.worker_scratch<float>(
-            crowds_the_cache(layer) ? (Block::kMostPixels + 1) * kSliceRows : 0)) {}
+            kPaired || crowds_the_cache(layer) ? (Block::kMostPixels + 1) * kSliceRows : 0)) {
+    require(!kPaired || layer.in % kLineFloats == 0, "bfloat16 channels must fill whole lines");
+  }
 
   // The number of parts into which the patches are grouped.
   Index parts() const { return std::min<Index>(patches_.size(), ceil_div(tasks, shares)); }
@@ -107,7 +130,7 @@ class KernelGradient {
       Prefetcher ahead;
       if (parts() == 1) {
         const Index tiles = layer.panels.size() * ceil_div(block.taps.size() * layer.in, kRows);
-        ahead = block.successor(layer, task[x_], task[dy_], tiles);
+        if constexpr (!kPaired) ahead = block.successor(layer, task[x], task[dy], tiles);
       }
       for (Index p = patches.start; p < patches.stop; ++p) {
         const Patch& patch = patches_[p];
@@ -122,6 +145,7 @@ class KernelGradient {
 
   const Layer layer;
   const Index tasks, shares;
+  const Operand<T> x, dy;
 
  private:
   std::vector<Patch> make_patches() const {
@@ -158,25 +182,24 @@ class KernelGradient {
 
   void add_block(const Task& task, const Block& block, const Patch& patch, RowLists& rows,
                  bool overwrites, Prefetcher& ahead, float* sums) const {
-    static constexpr float kZeros[kColumns] = {};
-    const float* x = task[x_] + layer.panels[patch.panels.start].group * layer.in;
-    Terms terms{.offsets = block.sources, .first = 0, .count = block.pixels};
+    const T* inputs = task[x] + layer.panels[patch.panels.start].group * layer.in;
+    Terms terms{.offsets = block.sources, .first = 0, .count = term_count<T>(block)};
     Index packed_offsets[kPixels];
     if (packs_x_) {
-      pack_x(x, block, rows.sources, task[packed_x_]);
-      x = task[packed_x_];
-      for (Index p = 0; p < block.pixels; ++p) packed_offsets[p] = p * kLineFloats;
+      pack_x(inputs, block, rows.sources, task[packed_x_]);
+      for (Index p = 0; p < terms.count; ++p) packed_offsets[p] = p * kLineFloats;
       terms.offsets = packed_offsets;
     }
-    const float* dy = task[dy_];
     alignas(kCacheLineBytes) float packed_dy[kPixels * kColumns];
     for (Index j = patch.panels.start; j < patch.panels.stop; ++j) {
       const Panel& panel = layer.panels[j];
-      for (Index p = 0; p < block.pixels; ++p) {
-        pack_row(dy + block.targets[p] + panel.column, panel, packed_dy + p * panel.width());
+      for (Index term = 0; term < terms.count; ++term) {
+        float* row = packed_dy + term * panel.width();
+        store(row + panel.width() - kLanes, Lanes{});
+        pack_term(task[dy] + panel.column, block.targets, block.pixels, term, panel.columns, row);
       }
       const Product product{
-          .a = x,
+          .a = packs_x_ ? task[packed_x_] : reinterpret_cast<const float*>(inputs),
           .sources = rows.sources.begin(),
           .terms = &terms,
           .terms_end = &terms + 1,
@@ -186,6 +209,7 @@ class KernelGradient {
           .c = sums + panel.column,
           .targets = rows.targets.begin(),
           .ahead = &ahead,
+          .arithmetic = arithmetic_for(kPaired),
       };
       multiply(product, rows.sources.size());
     }
@@ -194,45 +218,36 @@ class KernelGradient {
   const Blocks blocks_;
   const bool packs_x_;
   const std::vector<Patch> patches_;
-  const Operand<float> x_, dy_;
   const WorkerScratch<Tap> taps_;
   const WorkerScratch<Index> sources_, targets_;
   const WorkerScratch<float> packed_x_;
 };
 
-void plan_conv_kernel_grad(Attributes& attributes, Plan& plan) {
-  const auto gradient = std::make_shared<const KernelGradient>(attributes, plan);
+template <class T>
+KernelGradientBuffers plan_sums(Attributes& attributes, Plan& plan) {
+  const auto gradient = std::make_shared<const KernelGradient<T>>(attributes, plan);
   const Index weights = gradient->layer.weights, shares = gradient->shares;
   const auto result = plan.result<float>(weights);
-  // The first share sums into the result, and the others into copies.
-  const Index most_shares = share_count(gradient->layer, kLeastPixels, gradient->tasks);
-  const auto copies = plan.shared_scratch<float>(product({most_shares - 1, weights}));
-  auto sums = [=](const Task& task, Index share) {
-    return share == 0 ? task[result] : task[copies] + (share - 1) * weights;
-  };
-
+  const SharedSums sums(result, weights,
+                        share_count(gradient->layer, kLeastPixels, gradient->tasks), plan);
   plan.add_stage(shares * gradient->parts(), [=](const Task& task) {
     const Index share = task.index % shares;
-    gradient->accumulate(task, share, task.index / shares, sums(task, share));
+    gradient->accumulate(task, share, task.index / shares, sums.of(task, share));
   });
-  if (shares > 1) {
-    plan.add_stage(task_count(weights, (shares - 1) * weights), [=](const Task& task) {
-      const Range own = task.share(weights);
-      for_each_tile<kLanes, 1>(own.size(), [&](auto lanes, Index i) {
-        constexpr int N = decltype(lanes)::value;
-        Doubles<N> total{};
-        for (Index share = 0; share < shares; ++share) {
-          total += Doubles<N>::from(load<N>(sums(task, share) + own.start + i));
-        }
-        store(task[result] + own.start + i, total.rounded());
-      });
-    });
-  }
+  sums.add_up(shares, plan);
   // Rounding the parts up can almost double the tasks.
   plan.most_workers = 2 * gradient->tasks - 1;
+  return {{gradient->x.index}, {gradient->dy.index}, result};
 }
 
-const Kernel kConvKernelGrad("conv_kernel_grad", plan_conv_kernel_grad);
+const Kernel kConvKernelGrad("conv_kernel_grad", [](Attributes& attributes, Plan& plan) {
+  (attributes.flag("bfloat16") ? plan_sums<Bf16> : plan_sums<float>)(attributes, plan);
+});
 
 }  // namespace
+
+KernelGradientBuffers plan_direct_kernel_gradient(Attributes& attributes, Plan& plan) {
+  return plan_sums<float>(attributes, plan);
+}
+
 }  // namespace jaxact

@@ -1,9 +1,19 @@
 // Convolutions with narrow groups, and their transposes.
 
+#include "_activations/src/epilogue.h"
 #include "narrow_groups.h"
 
 namespace jaxact {
 namespace {
+
+void finish_strip(const Epilogue& epilogue, const Strip& strip, const Traversal& walk, float* dst) {
+  if (!epilogue.curve) return;
+  dst += (strip.dst_image + strip.dst) * walk.channels;
+  if (walk.dst_step == 1) return epilogue.finish(dst, strip.count * walk.channels);
+  for (Index p = 0; p < strip.count; ++p) {
+    epilogue.finish(dst + p * walk.dst_step * walk.channels, walk.channels);
+  }
+}
 
 template <int N, class T>
 struct Depthwise {
@@ -15,9 +25,16 @@ struct Depthwise {
   JAXACT_INLINE void add(Floats<N>& sum, Place in, Index tap) const {
     sum += load<N>(src + in.offset) * load<N>(kernel + tap * channels + in.channel);
   }
-  JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
+  JAXACT_INLINE void finish(Floats<N> sum, Place out) const {
+    store(dst + out.offset, epilogue ? epilogue(sum, out.channel) : sum);
+  }
 
   void operator()(const Strip& strip, Traversal& walk) const {
+    compute(strip, walk);
+    if constexpr (std::is_same_v<T, float>) finish_strip(epilogue, strip, walk, dst);
+  }
+
+  void compute(const Strip& strip, Traversal& walk) const {
     if constexpr (N == kLanes) {
       if (strip.count >= kLeastSlide && strip.taps_per_row > 1 &&
           strip.taps_per_row <= kLongestRun && walk.tap_spacing == 1 && walk.src_step <= 2) {
@@ -49,6 +66,7 @@ struct Depthwise {
     const Tap *taps = strip.taps.begin(), *end = strip.taps.end();
     const Index tap_stride = taps == end ? 0 : (taps[1].number - taps[0].number) * pitch;
     const float *weights = kernel, *biases = bias;
+    const Epilogue own_epilogue = epilogue;
     Floats<N> earlier[P] = {};  // The total of the finished runs, where a window has several.
     for_each_vector<N>(pitch, [&](Index c) JAXACT_INLINE {
       walk.advance(P * N);
@@ -81,6 +99,9 @@ struct Depthwise {
       if (run != taps) {
         unroll<P>([&](int p) JAXACT_INLINE { sums[p] += std::exchange(earlier[p], Floats<N>{}); });
       }
+      if (own_epilogue) {
+        unroll<P>([&](int p) JAXACT_INLINE { sums[p] = own_epilogue(sums[p], c); });
+      }
       T* output = y + c;
       unroll<P>([&](int p) JAXACT_INLINE {
         store(output, sums[p]);
@@ -93,6 +114,7 @@ struct Depthwise {
   const float *kernel, *bias;
   T* dst;
   Index channels;
+  Epilogue epilogue;
 };
 
 // Groups of G channels lie side by side in a vector, and each input is spread over its group.
@@ -106,27 +128,33 @@ struct NarrowGroups {
       sum += spread_lane<G>(value, i) * load<N>(weights + i * channels);
     });
   }
-  JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
+  JAXACT_INLINE void finish(Floats<N> sum, Place out) const {
+    store(dst + out.offset, epilogue ? epilogue(sum, out.channel) : sum);
+  }
 
   void operator()(const Strip& strip, Traversal& walk) const {
     sum_strip<N, 2>(*this, strip, walk);
+    finish_strip(epilogue, strip, walk, dst);
   }
 
   const float *src, *kernel, *bias;
   float* dst;
   Index channels;
+  Epilogue epilogue;
 };
 
 template <int G, class T>
-void plan_product(const Windows& windows, Index channels, Plan& plan) {
+void plan_product(Attributes& attributes, const Windows& windows, Index channels, Plan& plan) {
   const auto src = plan.operand<T>(product({windows.src_pixels, channels}));
   const auto kernel = plan.operand<float>(product({windows.taps, G, channels}));
   const auto bias = plan.operand<float>(channels);
+  const EpiloguePlan epilogues(attributes, channels, plan);
+  require(!epilogues.has_curve() || std::is_same_v<T, float>, "this activation needs float32");
   const auto dst = plan.result<T>(product({windows.dst_pixels, channels}));
   fold_windows(plan, windows, channels, [=](auto lanes, const Task& task) {
     constexpr int N = kGroupedLanes<decltype(lanes)::value, G>;
     using Op = std::conditional_t<G == 1, Depthwise<N, T>, NarrowGroups<N, G>>;
-    return Op{task[src], task[kernel], task[bias], task[dst], channels};
+    return Op{task[src], task[kernel], task[bias], task[dst], channels, epilogues(task)};
   });
 }
 
@@ -135,7 +163,8 @@ void plan_depthwise(Attributes& attributes, Plan& plan) {
   const Windows windows(Geometry(attributes), transposed);
   const Index channels = attributes.integer("channels");
   with_group_size(attributes, channels, [&](auto group_size, auto element) {
-    plan_product<decltype(group_size)::value, decltype(element)>(windows, channels, plan);
+    plan_product<decltype(group_size)::value, decltype(element)>(attributes, windows, channels,
+                                                                 plan);
   });
 }
 

@@ -1,8 +1,8 @@
-// The register tiles of a matrix product. They multiply a few rows, read in place through a table
-// of offsets, by a packed panel of columns.
+// A matrix product of rows, read in place through a table of offsets, by a packed panel of columns.
 #pragma once
 
-#include "_native/src/simd.h"
+#include "_activations/src/epilogue.h"
+#include "pairs.h"
 
 namespace jaxact {
 
@@ -17,6 +17,7 @@ constexpr Index kColumns = kVectors * kLanes;
 constexpr Index kMostColumns = 4 * kMostLanes;  // On any instruction set.
 static_assert(kColumns <= kMostColumns);
 using Lanes = Floats<kLanes>;
+inline constexpr float kZeros[kMostColumns] = {};
 
 // Consecutive terms of the product: term i pairs `row[offsets[i]]` with panel row `first + i`.
 struct Terms {
@@ -84,96 +85,17 @@ struct Product {
   float* c;
   const Index* targets;
   Prefetcher* ahead;
+  Arithmetic arithmetic = Arithmetic::kFloats;
+  // For the last pass over an output. Its channels count from the panel's first.
+  Epilogue epilogue = {};
 };
 
-template <int R, int V>
-void multiply_tile(const Product& p, Index first_row) {
-  const float* rows[R];
-  Lanes sums[R][V] = {};
-  unroll<R>([&](int r) JAXACT_INLINE { rows[r] = p.a + p.sources[first_row + r]; });
-  for (const Terms* terms = p.terms; terms != p.terms_end; ++terms) {
-    const float* b = p.packed + terms->first * V * kLanes;
-    const Index *offset = terms->offsets, *end = offset + terms->count;
-#pragma GCC unroll 2
-    for (; offset != end; ++offset, b += V * kLanes) {
-      Lanes columns[V];
-      unroll<V>([&](int v) JAXACT_INLINE { columns[v] = load<kLanes>(b + v * kLanes); });
-      unroll<R>([&](int r) JAXACT_INLINE {
-        Lanes a = splat<kLanes>(rows[r][*offset]);
-        unroll<V>([&](int v) JAXACT_INLINE { sums[r][v] += a * columns[v]; });
-      });
-    }
-  }
-  const Index columns = p.columns;
-  const float* bias = p.bias;
-  if (columns == V * kLanes) {
-    unroll<R>([&](int r) JAXACT_INLINE {
-      float* c = p.c + p.targets[first_row + r];
-      const float* base = bias ? bias : c;
-      unroll<V>([&](int v) JAXACT_INLINE {
-        store(c + v * kLanes, sums[r][v] + load<kLanes>(base + v * kLanes));
-      });
-    });
-    return;
-  }
-  float spilled[R][V * kLanes];
-  unroll<R>([&](int r) JAXACT_INLINE {
-    unroll<V>([&](int v) JAXACT_INLINE { store(spilled[r] + v * kLanes, sums[r][v]); });
-  });
-  for (int r = 0; r < R; ++r) {
-    float* c = p.c + p.targets[first_row + r];
-    const float* base = bias ? bias : c;
-    for_each_tile<kLanes, 4, 1>(columns, [&](auto n, Index i) JAXACT_INLINE {
-      constexpr int N = decltype(n)::value;
-      store(c + i, load<N>(spilled[r] + i) + load<N>(base + i));
-    });
-  }
-}
-
-template <int V = kVectors>
-void multiply(const Product& p, Index rows) {
-  if constexpr (V > 1) {
-    if (p.columns <= (V - 1) * kLanes) return multiply<V - 1>(p, rows);
-  }
-  // A single vector needs more rows to hide the latency of its additions.
-  for_each_tile<V == 1 ? 8 : kRows, 4, 2, 1>(rows, [&](auto size, Index first) {
-    p.ahead->step();
-    multiply_tile<decltype(size)::value, V>(p, first);
-  });
-}
+void multiply(const Product& p, Index rows);
 
 // With so few columns most lanes would idle, so the vectors run along the terms instead. A term is
 // then kLanes adjacent values of a row, and a row of the panel is a vector for each column.
 constexpr Index kFewColumns = std::min(kLanes / 2, 4);
 
-template <int R, int C>
-void multiply_narrow_tile(const Product& p, Index first_row) {
-  const float* rows[R];
-  Lanes sums[R][C] = {};
-  unroll<R>([&](int r) JAXACT_INLINE { rows[r] = p.a + p.sources[first_row + r]; });
-  for (const Terms* terms = p.terms; terms != p.terms_end; ++terms) {
-    const float* b = p.packed + terms->first * C * kLanes;
-    for (Index i = 0; i < terms->count; ++i, b += C * kLanes) {
-      unroll<R>([&](int r) JAXACT_INLINE {
-        const Lanes a = load<kLanes>(rows[r] + terms->offsets[i]);
-        unroll<C>([&](int c) JAXACT_INLINE { sums[r][c] += a * load<kLanes>(b + c * kLanes); });
-      });
-    }
-  }
-  unroll<R * C>([&](int i) JAXACT_INLINE {
-    float* c = p.c + p.targets[first_row + i / C];
-    c[i % C] = sum_lanes<kLanes>(sums[i / C][i % C]) + (p.bias ? p.bias : c)[i % C];
-  });
-}
-
-template <int C = kFewColumns>
-void multiply_narrow(const Product& p, Index rows) {
-  if constexpr (C > 1) {
-    if (p.columns < C) return multiply_narrow<C - 1>(p, rows);
-  }
-  for_each_tile<C == 4 ? 3 : 4, 1>(rows, [&](auto size, Index first) {
-    multiply_narrow_tile<decltype(size)::value, C>(p, first);
-  });
-}
+void multiply_narrow(const Product& p, Index rows);
 
 }  // namespace jaxact

@@ -27,6 +27,11 @@ class Attributes {
 
   explicit Attributes(std::vector<Attribute> attributes) : unread_(std::move(attributes)) {}
 
+  bool has(std::string_view name) const {
+    return std::any_of(unread_.begin(), unread_.end(),
+                       [&](const Attribute& a) { return name_of(a) == name; });
+  }
+
   // Each attribute is read once.
 
   const Index* integers(std::string_view name, Index count, Index least = 1,

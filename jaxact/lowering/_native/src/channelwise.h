@@ -118,8 +118,6 @@ void sum_strip(const Op& op, const Strip& strip, Traversal& walk) {
 // Adds the stage that calls `op(strip, walk)` on every strip, with `make_op(lanes, task)`'s op.
 template <class MakeOp>
 void fold_windows(Plan& plan, const Windows& windows, Index channels, MakeOp make_op) {
-  // A task starts with cold caches and reads the rows beside its share again, so tasks are few.
-  constexpr Index kMostStripTasks = 32;
   // Several taps cost about as much as moving one value through memory. Beyond the largest weight
   // even a small call has its fill of tasks.
   constexpr Index kTapsPerValue = 4, kLargestWeight = 16;
@@ -127,7 +125,7 @@ void fold_windows(Plan& plan, const Windows& windows, Index channels, MakeOp mak
   const Strips strips(windows, channels, plan);
   const Index weight = std::clamp<Index>(windows.taps / kTapsPerValue, 1, kLargestWeight);
   const Index work = product({std::max(windows.src_pixels, windows.dst_pixels), channels, weight});
-  const Index tasks = task_count(std::min(strips.pieces(), kMostStripTasks), work);
+  const Index tasks = costly_task_count(strips.pieces(), work);
   with_lanes(channels, [&](auto lanes) {
     plan.add_stage(tasks, [=](const Task& task) {
       const auto op = make_op(lanes, task);

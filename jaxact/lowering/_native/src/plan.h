@@ -189,6 +189,13 @@ inline Index task_count(Index items, Index work) {
   return std::clamp<Index>(work / kValuesPerTask, 1, std::min(items, kMostTasks));
 }
 
+// The same for tasks that each start with cold caches or repeat some setup. Beyond a few, they
+// grow.
+inline Index costly_task_count(Index items, Index work, Index few = 32) {
+  constexpr Index kGrowth = 4;
+  return std::max(task_count(std::min(items, few), work), task_count(items, work / kGrowth));
+}
+
 // Defining one of these at namespace scope adds a kernel to the library. Python calls it by `name`.
 struct Kernel {
   using Planner = void(Attributes&, Plan&);
@@ -202,5 +209,11 @@ struct Kernel {
   Planner* planner;
   const Kernel* next;
 };
+
+// The planner of a kernel that has one for each type of data.
+template <Kernel::Planner for_float32, Kernel::Planner for_bfloat16>
+void plan_by_type(Attributes& attributes, Plan& plan) {
+  (attributes.flag("bfloat16") ? for_bfloat16 : for_float32)(attributes, plan);
+}
 
 }  // namespace jaxact

@@ -8,6 +8,8 @@
 //   finish(output, Totals)
 #pragma once
 
+#include <numeric>
+
 #include "sums.h"
 
 namespace jaxact {
@@ -63,17 +65,22 @@ Totals sum_along(const Op& op, const Reduction& r, Index output, Range elements)
 // The sums and constants of this many columns fit in the L1 cache.
 inline constexpr Index kMostSummedColumns = 1024;
 
-// Vectors run across outputs. Sums some rows of adjacent outputs.
+// Vectors run across outputs. Adds some rows of adjacent outputs to their totals, taking `fold`
+// whole rows as one.
 template <int N, class Op>
-void sum_across(const Op& op, const Reduction& r, Range outputs, Range rows, Totals* totals) {
-  const Index columns = outputs.size() * r.inner, stride = r.kept * r.inner;
-  const Index base = r.first_element(outputs.start);
+void sum_across(const Op& op, const Reduction& r, Range outputs, Range unfolded, Index fold,
+                Totals* totals) {
+  const Index width = outputs.size() * r.inner;
+  const Index columns = fold * width, stride = fold * r.kept * r.inner;
+  const Index base = r.first_element(outputs.start) + unfolded.start * r.kept * r.inner;
+  const Range rows{0, unfolded.size() / fold};
   float p[kMostSummedColumns], q[kMostSummedColumns];
   for (Index c = 0; c < outputs.size(); ++c) {
     const Constants constants = op.constants(outputs.start + c);
     std::fill_n(p + c * r.inner, r.inner, constants.first);
     std::fill_n(q + c * r.inner, r.inner, constants.second);
   }
+  for (Index c = width; c < columns; ++c) p[c] = p[c - width], q[c] = q[c - width];
   Sums<N> sums[kMostSummedColumns / N];
   std::fill_n(sums, ceil_div(columns, N), Sums<N>{});
   const Index burst = rows_per_burst(columns);
@@ -92,20 +99,40 @@ void sum_across(const Op& op, const Reduction& r, Range outputs, Range rows, Tot
       *sum++ = held;
     });
   }
-  for (Index c = 0; c < outputs.size(); ++c) {
-    totals[c] = {};
-    for (Index column = c * r.inner; column < (c + 1) * r.inner; ++column) {
-      const Index slot = slot_of<N>(columns, column);
-      totals[c] += {sums[slot / N].a[slot % N], sums[slot / N].b[slot % N]};
+  for (Index column = 0; column < columns;) {
+    for (Index c = 0; c < outputs.size(); ++c) {
+      for (const Index stop = column + r.inner; column < stop; ++column) {
+        const Index slot = slot_of<N>(columns, column);
+        totals[c] += {sums[slot / N].a[slot % N], sums[slot / N].b[slot % N]};
+      }
     }
   }
+}
+
+// Sums some rows of adjacent outputs. Short rows are folded until they fill whole vectors.
+template <class Op>
+void sum_rows(const Op& op, const Reduction& r, Range outputs, Range rows, Totals* totals) {
+  constexpr Index kShortRow = 64, kLeastFoldedRows = 8;
+  const Index width = outputs.size() * r.inner;
+  auto add = [&](Range part, Index fold) {
+    with_lanes(fold * width, [&](auto lanes) {
+      sum_across<decltype(lanes)::value>(op, r, outputs, part, fold, totals);
+    });
+  };
+  std::fill_n(totals, outputs.size(), Totals{});
+  const Index fold = kLanes / std::gcd<Index>(width, kLanes);
+  if (outputs.size() == r.kept && width < kShortRow && rows.size() >= fold * kLeastFoldedRows) {
+    add(rows, fold);
+    rows.start += rows.size() / fold * fold;
+  }
+  if (rows.size() > 0) add(rows, 1);
 }
 
 // How a reduction is split. An item is a block of adjacent outputs if the vectors run across them,
 // and otherwise one output. With few items, each one's terms are split into shares.
 struct ReductionTasks {
   // Each share adds totals that a single task then has to combine.
-  static constexpr Index kMostTasks = 64;
+  static constexpr Index kMostTasks = 128;
   // From this length, a row of one output is a few vectors long.
   static constexpr Index kLongInner = 64;
   // Fewer rows than this do not repay spreading each output's constants over its columns.
@@ -151,9 +178,7 @@ void reduce(Plan& plan, const Reduction& r, MakeOp make_op) {
         const Range block = split_range(r.kept, split.blocks, item % split.blocks);
         const Index first = item / split.blocks * r.kept;
         outputs = {first + block.start, first + block.stop};
-        with_lanes(outputs.size() * r.inner, [&](auto lanes) {
-          sum_across<decltype(lanes)::value>(op, r, outputs, terms, totals);
-        });
+        sum_rows(op, r, outputs, terms, totals);
       } else {
         totals[0] = sum_along(op, r, item, terms);
       }

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "job.h"
+#include "mapped.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxact {
@@ -31,6 +32,10 @@ Plan make_plan(std::string_view name, Attributes attributes) {
   require(kernel, "there is no such kernel");
   Plan plan;
   kernel->planner(attributes, plan);
+  if (attributes.has("examples")) {
+    const Index* mapped = attributes.integers("mapped", plan.operands.size(), 0, 1);
+    plan = map_plan(std::move(plan), attributes.integer("examples"), mapped);
+  }
   attributes.require_all_read();
   return plan;
 }
@@ -197,6 +202,14 @@ int jaxact_best_isa() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   return 1 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+#else
+  return 0;
+#endif
+}
+
+int jaxact_has_avx512_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") != 0;
 #else
   return 0;
 #endif

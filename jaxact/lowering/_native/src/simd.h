@@ -8,6 +8,10 @@
 
 #include "plan.h"
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 // The sanitized build defines this away: instrumenting every inlined copy takes many minutes.
 #ifndef JAXACT_INLINE
 #define JAXACT_INLINE __attribute__((always_inline))
@@ -90,6 +94,36 @@ JAXACT_INLINE inline void store(Bf16* to, V v) {
   std::memcpy(to, &narrow, sizeof narrow);
 }
 
+// The first `count` lanes of a vector, which touch no memory beyond them. The others load as 0.
+
+JAXACT_INLINE inline Floats<kLanes> load_first(const float* from, Constant<kLanes>) {
+  return load<kLanes>(from);
+}
+JAXACT_INLINE inline void store_first(float* to, Floats<kLanes> v, Constant<kLanes>) {
+  store(to, v);
+}
+
+JAXACT_INLINE inline Floats<kLanes> load_first(const float* from, Index count) {
+#if defined(__AVX512F__) && !defined(JAXACT_LANES)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__) && !defined(JAXACT_LANES)
+  return _mm256_maskload_ps(from,
+                            bit_cast<__m256i>(Ints<8>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)));
+#else
+  Floats<kLanes> v{};
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+#endif
+}
+
+JAXACT_INLINE inline void store_first(float* to, Floats<kLanes> v, Index count) {
+#if defined(__AVX512F__) && !defined(JAXACT_LANES)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#else
+  std::memcpy(to, &v, count * sizeof(float));
+#endif
+}
+
 template <int N>
 JAXACT_INLINE inline bool any_lane(Ints<N> mask) {
   int found = 0;
@@ -112,20 +146,28 @@ JAXACT_INLINE inline V spread_lane(V v, int i) {
   return result;
 }
 
-template <int N>
-JAXACT_INLINE inline float sum_lanes(Floats<N> v) {
-  if constexpr (N == 1) {
+// Combines a vector's lanes as a tree.
+template <class V, class F>
+JAXACT_INLINE inline auto fold_lanes(V v, F combine) {
+  using T = std::decay_t<decltype(v[0])>;
+  constexpr int kHalf = sizeof(V) / sizeof(T) / 2;
+  if constexpr (kHalf == 0) {
     return v[0];
-  } else if constexpr (N == 2) {
-    return v[0] + v[1];
+  } else if constexpr (kHalf == 1) {
+    return combine(v[0], v[1]);
   } else {
-    Floats<N / 2> low, high;
-    for (int i = 0; i < N / 2; ++i) {
+    Vector<T, kHalf> low, high;
+    for (int i = 0; i < kHalf; ++i) {
       low[i] = v[i];
-      high[i] = v[N / 2 + i];
+      high[i] = v[kHalf + i];
     }
-    return sum_lanes<N / 2>(low + high);
+    return fold_lanes(combine(low, high), combine);
   }
+}
+
+template <class V>
+JAXACT_INLINE inline auto sum_lanes(V v) {
+  return fold_lanes(v, [](auto a, auto b) JAXACT_INLINE { return a + b; });
 }
 
 // Hides a pointer's origin, so that the compiler steps one register along a row instead of keeping
@@ -156,20 +198,41 @@ JAXACT_INLINE inline void for_each_tile(Index count, F f) {
   (cover(Constant<Sizes>{}), ...);
 }
 
+// Copies values between float32 and bfloat16, or within one type. The two do not overlap.
+template <class From, class To>
+JAXACT_INLINE inline void convert(const From* from, Index count, To* to) {
+  auto copy = [&](auto lanes) JAXACT_INLINE {
+    constexpr int N = decltype(lanes)::value;
+    for (Index i = 0; i < count - N; i += N) store(opaque(to + i), load<N>(from + i));
+    store(to + count - N, load<N>(from + count - N));
+  };
+  if (count >= kLanes) return copy(Constant<kLanes>{});
+  if (count >= 4) return copy(Constant<4>{});
+  if (count >= 1) copy(Constant<1>{});
+}
+
+// Interleaves the lanes of two vectors, from lane `First` on.
+template <int First, class V, int... I>
+JAXACT_INLINE inline V zip(V a, V b, std::integer_sequence<int, I...>) {
+  return V{(I % 2 ? b : a)[First + I / 2]...};
+}
+
 // Transposes R rows of C values; the pitches are those of the source's and the target's rows.
-template <int R, int C>
-JAXACT_INLINE inline void transpose_block(const float* from, Index from_pitch, float* to,
-                                          Index to_pitch) {
-  if constexpr (R == 4 && C == 4) {
-    using V = Floats<4>;
-    const V a = load<4>(from), b = load<4>(from + from_pitch);
-    const V c = load<4>(from + 2 * from_pitch), d = load<4>(from + 3 * from_pitch);
-    auto zip_low = [](V x, V y) JAXACT_INLINE { return V{x[0], y[0], x[1], y[1]}; };
-    auto zip_high = [](V x, V y) JAXACT_INLINE { return V{x[2], y[2], x[3], y[3]}; };
-    store(to, zip_low(zip_low(a, c), zip_low(b, d)));
-    store(to + to_pitch, zip_high(zip_low(a, c), zip_low(b, d)));
-    store(to + 2 * to_pitch, zip_low(zip_high(a, c), zip_high(b, d)));
-    store(to + 3 * to_pitch, zip_high(zip_high(a, c), zip_high(b, d)));
+template <int R, int C, class T>
+JAXACT_INLINE inline void transpose_block(const T* from, Index from_pitch, T* to, Index to_pitch) {
+  if constexpr (R == C && R > 1) {
+    // Each round moves one bit of the row's number into the lane's.
+    constexpr auto kLaneNumbers = std::make_integer_sequence<int, R>{};
+    Vector<T, R> rows[R], zipped[R];
+    unroll<R>([&](int r) JAXACT_INLINE { rows[r] = load<R>(from + r * from_pitch); });
+    unroll<__builtin_ctz(R)>([&](int) JAXACT_INLINE {
+      unroll<R / 2>([&](int r) JAXACT_INLINE {
+        zipped[2 * r] = zip<0>(rows[r], rows[r + R / 2], kLaneNumbers);
+        zipped[2 * r + 1] = zip<R / 2>(rows[r], rows[r + R / 2], kLaneNumbers);
+      });
+      unroll<R>([&](int r) JAXACT_INLINE { rows[r] = zipped[r]; });
+    });
+    unroll<R>([&](int r) JAXACT_INLINE { store(to + r * to_pitch, rows[r]); });
   } else {
     unroll<R * C>([&](int i) JAXACT_INLINE {
       to[i % C * to_pitch + i / C] = from[i / C * from_pitch + i % C];
@@ -177,8 +240,21 @@ JAXACT_INLINE inline void transpose_block(const float* from, Index from_pitch, f
   }
 }
 
-JAXACT_INLINE inline void transpose_matrix(const float* from, Index rows, Index columns,
-                                           Index from_pitch, float* to, Index to_pitch) {
+template <class T>
+void transpose_matrix(const T* from, Index rows, Index columns, Index from_pitch, T* to,
+                      Index to_pitch) {
+  // Only AVX-512 interleaves whole vectors in one instruction. A last block overlaps the one
+  // before.
+  if (kLanes == 16 && rows >= kLanes && columns >= kLanes) {
+    for (Index left = 0; left < columns; left += kLanes) {
+      for (Index top = 0; top < rows; top += kLanes) {
+        const Index r = std::min(top, rows - kLanes), c = std::min(left, columns - kLanes);
+        transpose_block<kLanes, kLanes>(from + r * from_pitch + c, from_pitch,
+                                        to + c * to_pitch + r, to_pitch);
+      }
+    }
+    return;
+  }
   for_each_tile<4, 1>(columns, [&](auto across, Index c) JAXACT_INLINE {
     for_each_tile<4, 1>(rows, [&](auto along, Index r) JAXACT_INLINE {
       transpose_block<decltype(along)::value, decltype(across)::value>(

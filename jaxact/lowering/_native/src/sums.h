@@ -50,12 +50,7 @@ struct Doubles {
       return __builtin_convertvector(bit_cast<Vector<double, N>>(*this), Floats<N>);
     }
   }
-  JAXACT_INLINE double sum() const {
-    auto both = low + high;
-    double total = 0;
-    for (int i = 0; i < kHalf; ++i) total += both[i];
-    return total;
-  }
+  JAXACT_INLINE double sum() const { return sum_lanes(low + high); }
 };
 
 // Two sums that are taken together, and below them the same for each lane of a vector.

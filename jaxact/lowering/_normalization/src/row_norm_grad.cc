@@ -45,7 +45,7 @@ JAXACT_INLINE inline Totals sum_cotangents(const Row<T>& row) {
     constexpr int N = decltype(width)::value;
     Floats<N> plain{}, weighted{};
     add(width, i, plain, weighted);
-    totals += {sum_lanes<N>(plain), sum_lanes<N>(weighted)};
+    totals += {sum_lanes(plain), sum_lanes(weighted)};
   });
   return totals;
 }

@@ -1,0 +1,133 @@
+"""Restates lax's convolutions and matrix products as jaxact's layers, where that is possible."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxact._accelerate.windows import crop, is_ordinary, restore
+from jaxact.lowering._activations.epilogue import Following
+from jaxact.primitives._linear import programs
+from jaxact.primitives._linear.options import read_conv_precision, read_precision, read_types
+from jaxact.primitives._linear.programs import Options, Vectors
+from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._linear import Layer, plan_conv, plan_conv_transpose
+
+
+class Tail(NamedTuple):
+    """What follows a product, and is to be done with it."""
+
+    vectors: Vectors = Vectors()
+    activation: Following | None = None
+
+
+_NOTHING = Tail()
+
+
+def is_dense(equation: JaxprEqn) -> bool:
+    """Whether a `dot_general` is `x @ matrix`."""
+    x, matrix = (atom.aval for atom in equation.invars)
+    contraction, batch = equation.params["dimension_numbers"]
+    return matrix.ndim == 2 and contraction == ((x.ndim - 1,), (0,)) and batch == ((), ())
+
+
+def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:
+    params = equation.params
+    layer = Layer(Geometry(), *matrix.shape, precision=read_precision("dense", params["precision"]))
+    types = read_types("dense", [x, matrix], params["preferred_element_type"])
+    return programs.dense(x, matrix, tail.vectors, Options(layer, types, tail.activation))
+
+
+def convolution(equation: JaxprEqn, lhs: Array, rhs: Array, tail: Tail = _NOTHING) -> Array | None:
+    """A `conv_general_dilated` as `conv`, or as `conv_transpose` if it dilates its input."""
+    params = equation.params
+    stride, spread = params["window_strides"], params["lhs_dilation"]
+    data, (outputs, inputs, *window), result = params["dimension_numbers"]
+    transposed = any(step != 1 for step in spread)
+    if (
+        not 1 <= len(stride) <= 3
+        or params["batch_group_count"] != 1
+        or params["out_sharding"] is not None
+        or (transposed and any(step != 1 for step in stride))
+        or not is_ordinary(equation, [lhs.shape[i] for i in data[2:]], spread)
+    ):
+        return None
+
+    # lax lists the axes channels-first. Data in any other order is made channels-last.
+    first = data == tuple(range(lhs.ndim))
+    order = range(lhs.ndim) if first else (0, *range(2, lhs.ndim), 1)
+    x = lax.transpose(lhs, [data[i] for i in order])
+    kernel = lax.transpose(rhs, (*window, inputs, outputs))
+    y = (_transposed if transposed else _direct)(equation, x, kernel, tail, first)
+    return None if y is None else restore(y, [result[i] for i in order])
+
+
+def _direct(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool) -> Array:
+    params = equation.params
+    x, padding = crop(x, _on_all_axes(params["padding"], first))
+    kernel = _in_layout(kernel, first)
+    layer = plan_conv(
+        x.shape,
+        kernel.shape,
+        stride=params["window_strides"],
+        padding=padding[2:] if first else padding[1:-1],
+        dilation=params["rhs_dilation"],
+        groups=params["feature_group_count"],
+        channels_first=first,
+    )
+    return programs.conv(x, kernel, tail.vectors, _options(equation, x, kernel, layer, tail, first))
+
+
+def _transposed(
+    equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool
+) -> Array | None:
+    params, (*window, inputs, outputs) = equation.params, kernel.shape
+    stride, dilation = params["lhs_dilation"], params["rhs_dilation"]
+    groups = params["feature_group_count"]
+    cuts, extra, zeros = [], [], []
+    for k, s, d, (low, high) in zip(window, stride, dilation, params["padding"], strict=True):
+        # lax pads the dilated input, and conv_transpose cuts the full output: padding by `full`
+        # cuts nothing, and more than that only adds zeros.
+        full = d * (k - 1)
+        cuts.append((max(full - low, 0), max(full - high, 0)))
+        extra.append(min(max(high - full, 0), s - 1))
+        zeros.append((max(low - full, 0), max(high - full, 0) - extra[-1]))
+    if np.any(zeros) and tail is not _NOTHING:  # The tail would have to apply to those too.
+        return None
+
+    kernel = lax.rev(kernel, range(len(window)))
+    kernel = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
+    kernel = _in_layout(kernel.reshape(*window, outputs // groups, groups * inputs), first)
+    layer = plan_conv_transpose(
+        x.shape,
+        kernel.shape,
+        stride=stride,
+        padding=cuts,
+        dilation=dilation,
+        output_padding=extra,
+        output_size=None,
+        groups=groups,
+        channels_first=first,
+    )
+    options = _options(equation, x, kernel, layer, tail, first)
+    y = programs.conv_transpose(x, kernel, tail.vectors, options)
+    return jnp.pad(y, _on_all_axes(zeros, first)) if np.any(zeros) else y
+
+
+def _options(
+    equation: JaxprEqn, x: Array, kernel: Array, layer: Layer, tail: Tail, first: bool
+) -> Options:
+    layer = layer._replace(precision=read_conv_precision("conv", equation.params["precision"]))
+    types = read_types("conv", [x, kernel], equation.params["preferred_element_type"])
+    return Options(layer, types, tail.activation, first)
+
+
+def _in_layout(kernel: Array, first: bool) -> Array:
+    return jnp.moveaxis(kernel, (-1, -2), (0, 1)) if first else kernel
+
+
+def _on_all_axes(padding: Sequence[tuple[int, int]], first: bool) -> list[tuple[int, int]]:
+    return [(0, 0), (0, 0), *padding] if first else [(0, 0), *padding, (0, 0)]

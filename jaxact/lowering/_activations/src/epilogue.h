@@ -1,0 +1,85 @@
+// What a kernel does to its outputs before they leave the cache: a scale and a shift per channel,
+// and then an activation.
+#pragma once
+
+#include "elementwise.h"
+
+namespace jaxact {
+
+struct Epilogue {
+  // The part that is cheap enough to do in registers. `Across` says that the lanes are channels.
+  template <bool Across = true, class V>
+  JAXACT_INLINE V operator()(V value, Index channel) const {
+    constexpr int N = sizeof(V) / sizeof(float);
+    if constexpr (Across) {
+      return clamp(value * load<N>(scale + channel) + load<N>(shift + channel));
+    } else {
+      return clamp(value * scale[channel] + shift[channel]);
+    }
+  }
+
+  // Keeps a NaN.
+  template <class V>
+  JAXACT_INLINE V clamp(V value) const {
+    constexpr int N = sizeof(V) / sizeof(float);
+    value = value <= low ? splat<N>(low) : value;
+    return value > high ? splat<N>(high) : value;
+  }
+
+  // The rest, for outputs that have been stored.
+  void finish(float* values, Index count) const {
+    if (curve) apply_in_place(curve, values, count);
+  }
+
+  // The same, for channels that count from `first`.
+  Epilogue from(Index first) const {
+    return scale ? Epilogue{scale + first, shift + first, low, high, curve} : *this;
+  }
+
+  explicit operator bool() const { return scale; }
+
+  const float *scale = nullptr, *shift = nullptr;
+  float low = -kInfinity, high = kInfinity;
+  Loop* curve = nullptr;
+};
+
+// An epilogue without a scale and a shift.
+inline Epilogue read_activation(Attributes& attributes) {
+  Epilogue epilogue;
+  epilogue.low = attributes.real("low");
+  epilogue.high = attributes.real("high");
+  const Index curve = attributes.integer("curve", 0);
+  epilogue.curve = value_loop(curve);
+  require(epilogue.curve || curve == 0, "there is no such activation");
+  return epilogue;
+}
+
+// Reads the attributes of a kernel's epilogue. If it has one, that adds two operands.
+class EpiloguePlan {
+ public:
+  EpiloguePlan(Attributes& attributes, Index channels, Plan& plan)
+      : present_(attributes.flag("epilogue")) {
+    if (!present_) return;
+    scale_ = plan.operand<float>(channels);
+    shift_ = plan.operand<float>(channels);
+    constants_ = read_activation(attributes);
+  }
+
+  bool has_curve() const { return constants_.curve; }
+
+  Epilogue operator()(const Task& task) const {
+    Epilogue epilogue = constants_;
+    if (present_) {
+      epilogue.scale = task[scale_];
+      epilogue.shift = task[shift_];
+    }
+    return epilogue;
+  }
+
+ private:
+  bool present_;
+  Operand<float> scale_{}, shift_{};
+  Epilogue constants_;
+};
+
+}  // namespace jaxact

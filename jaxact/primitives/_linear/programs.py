@@ -1,0 +1,148 @@
+"""Each layer as a jitted arrangement of the primitives, for checked arguments."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact import _sparse
+from jaxact._sparse import SparseArray
+from jaxact.lowering._activations.epilogue import Following
+from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.primitives._activations import registry
+from jaxact.primitives._core.avals import weak_like
+from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.reduced import accepts_reduced, replicated
+from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
+from jaxact.primitives._linear import operators, padding as padding_modes
+from jaxact.primitives._linear.options import Types
+from jaxact.shapes._core import limits
+from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
+from jaxact.shapes._linear import Layer, Precision
+
+
+class Vectors(NamedTuple):
+    """Those of `(product + bias) * scale + shift`: none, only the bias, or all three."""
+
+    bias: Array | None = None
+    scale: Array | None = None
+    shift: Array | None = None
+
+
+class Options(NamedTuple):
+    """What is known of a call while tracing."""
+
+    layer: Layer
+    types: Types
+    activation: Following | None = None
+    channels_first: bool = False
+
+
+def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    # The products' transposition rules give unreduced cotangents themselves.
+    reducible = accepts_reduced(name, as_they_are=["x", "kernel", "vectors"], like_data=False)
+    return lambda program: jax.jit(reducible(program), static_argnames=("options", *static))
+
+
+def _apply(product: Operator, x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+    layer, types, activation, _ = options
+    operands = [operand for operand in (x, kernel, *vectors) if operand is not None]
+    promoted = [operand.astype(types.operands) for operand in operands]
+    call = partial(product, *promoted, layer=layer, dtype=types.result)
+    if activation is None:
+        y = call()
+    elif jnp.issubdtype(types.result, jnp.floating):
+        y = call(activation=activation)
+    else:
+        y = registry.activation(call(), activation.declaration.name)
+    return weak_like(y, *operands) if y.dtype == types.operands else y
+
+
+@_program("dense")
+def dense(x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+    return _apply(operators.dense.forward, x, kernel, vectors, options)
+
+
+@accepts_reduced("dense", like_data=False)
+def sparse_dense(
+    x: Array | SparseArray,
+    kernel: Array | SparseArray,
+    bias: Array | None,
+    types: Types,
+    precision: Precision,
+    activation: Following | None,
+) -> Array:
+    wide = widest_accumulator(*types)
+    y = _sparse.matmul(x, kernel, wide, precision)
+    y = y if bias is None else y + to_rank(bias.astype(wide), y.ndim)
+    y = y if activation is None else registry.activation(y, activation.declaration.name)
+    return y.astype(types.result) if y.dtype == wide else y
+
+
+def _is_planar(x: Array, options: Options) -> bool:
+    """Whether it is a channels-first depthwise convolution, whose data need not be moved."""
+    layer = options.layer
+    # No kernel runs under explicit sharding.
+    if not options.channels_first or jax.typeof(x).sharding.mesh.explicit_axes:
+        return False
+    return layer.is_depthwise and layer.out_channels == layer.groups and layer.geometry.rank < 3
+
+
+def _convolve(
+    transposed: bool, x: Array, kernel: Array, vectors: Vectors, options: Options
+) -> Array:
+    layer, rank = options.layer, options.layer.geometry.rank
+    if options.channels_first:
+        kernel = kernel.transpose(*range(2, rank + 2), 1, 0)
+    # Drops the taps that only ever meet padding.
+    geometry = layer.geometry.trimmed()
+    if geometry.window != layer.geometry.window:
+        kernel = replicated(kernel)[tuple(axis.useful_taps for axis in layer.geometry.axes)]
+
+    planar = _is_planar(x, options)
+    moved = options.channels_first and not planar
+    products = operators.planar if planar else operators.conv
+    y = _apply(
+        products.data_gradient if transposed else products.forward,
+        to_channels_last(x, rank, moved),
+        kernel,
+        vectors,
+        options._replace(layer=layer._replace(geometry=geometry, channels_first=planar)),
+    )
+    return from_channels_last(y, rank, moved)
+
+
+@_program("conv", "mode")
+def conv(
+    x: Array, kernel: Array, vectors: Vectors, options: Options, mode: str = "constant"
+) -> Array:
+    layer, types, geometry = options.layer, options.types, options.layer.geometry
+    # Zeros need not be made where no tap needs them, but copies are.
+    made = geometry.trimmed() if mode == "constant" else geometry
+    limits.check_growth(
+        "conv", made, math.prod(made.inputs) + geometry.taps, "padding and dilation"
+    )
+    if mode != "constant" and 0 not in geometry.inputs:
+        # The copies of a border entry have their gradients summed, which has to be in float32.
+        wide = widen(replicated(x))
+        if options.channels_first:
+            x = weak_like(padding_modes.pad(wide[..., None], geometry, mode)[..., 0], x)
+        else:
+            x = weak_like(padding_modes.pad(wide, geometry, mode), x)
+        options = options._replace(
+            layer=layer._replace(geometry=geometry.without_padding(geometry.padded)),
+            types=types._replace(operands=accumulator_type(types.operands)),
+        )
+    return _convolve(False, x, kernel, vectors, options)
+
+
+@_program("conv_transpose")
+def conv_transpose(x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+    geometry = options.layer.geometry
+    given = math.prod(geometry.outputs) + geometry.taps
+    limits.check_growth("conv_transpose", geometry.trimmed(), given, "stride, dilation and padding")
+    return _convolve(True, x, kernel, vectors, options)
