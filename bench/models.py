@@ -1,4 +1,4 @@
-"""Times ResNet-18 and MobileNetV2, with random weights, in jaxact, stock JAX and PyTorch."""
+"""Times ResNet-18 and MobileNetV2 in Flax, accelerated and not, beside PyTorch and onnxruntime."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -9,72 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from contenders import finished, first_order, to_torch
-from libraries import Jaxact, StockJax, Torch
+from libraries import StockJax, Torch
+from networks import CLASSES, MODELS, FlaxModel, Layers, flax_variables, in_onnxruntime
 from timing import best_times, keep_freed_memory
 
+import jaxact
+
 Array = Any
-IMAGES, CLASSES, RATE = (8, 224, 224, 3), 1000, 1e-3
-
-
-class Layers:
-    """Applies a library's layers, taking parameters from `take(kind, shape)` in order."""
-
-    def __init__(self, library: Any, take: Callable[..., Array], training: bool) -> None:
-        self.lib, self.take, self.training = library, take, training
-
-    def conv_norm(
-        self, x: Array, size: int, inputs: int, outputs: int, stride: int = 1, groups: int = 1
-    ) -> Array:
-        x = self.lib.conv(
-            x, self.take("kernel", (size, size, inputs // groups, outputs)), stride, groups
-        )
-        mean, var, scale, bias = (
-            self.take(kind, (outputs,)) for kind in ("mean", "var", "scale", "bias")
-        )
-        if self.training:
-            return self.lib.batch_norm(x, scale, bias)
-        return self.lib.batch_norm_inference(x, mean, var, scale, bias)
-
-    def classify(self, x: Array, channels: int) -> Array:
-        kernel, bias = self.take("kernel", (channels, CLASSES)), self.take("bias", (CLASSES,))
-        return self.lib.dense(self.lib.spatial_mean(x), kernel, bias)
-
-
-def resnet18(net: Layers, x: Array) -> Array:
-    relu, inputs = net.lib.relu, 64
-    x = net.lib.max_pool(relu(net.conv_norm(x, 7, 3, 64, 2)), 3, 2)
-    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = outputs // inputs
-        y = net.conv_norm(relu(net.conv_norm(x, 3, inputs, outputs, stride)), 3, outputs, outputs)
-        x = relu(y + (x if stride == 1 else net.conv_norm(x, 1, inputs, outputs, stride)))
-        inputs = outputs
-    return net.classify(x, inputs)
-
-
-def mobilenet_v2(net: Layers, x: Array) -> Array:
-    relu6, inputs = net.lib.relu6, 32
-    x = relu6(net.conv_norm(x, 3, 3, 32, 2))
-    stages = [
-        (1, 16, 1, 1),
-        (6, 24, 2, 2),
-        (6, 32, 3, 2),
-        (6, 64, 4, 2),
-        (6, 96, 3, 1),
-        (6, 160, 3, 2),
-        (6, 320, 1, 1),
-    ]
-    for expansion, outputs, blocks, first_stride in stages:
-        for stride in [first_stride] + [1] * (blocks - 1):
-            wide = inputs * expansion
-            y = x if expansion == 1 else relu6(net.conv_norm(x, 1, inputs, wide))
-            y = net.conv_norm(
-                relu6(net.conv_norm(y, 3, wide, wide, stride, wide)), 1, wide, outputs
-            )
-            x, inputs = x + y if inputs == outputs else y, outputs
-    return net.classify(relu6(net.conv_norm(x, 1, inputs, 1280)), 1280)
-
-
-MODELS = {"resnet18": resnet18, "mobilenet_v2": mobilenet_v2}
+IMAGE, RATE = (224, 224, 3), 1e-3
+# Whether it is a training step, and the batch size.
+TASKS = [(False, 8), (False, 1), (True, 8)]
 
 
 def initial_parameters(model: Any, rng: np.random.Generator) -> list[np.ndarray]:
@@ -87,7 +31,7 @@ def initial_parameters(model: Any, rng: np.random.Generator) -> list[np.ndarray]
         return parameters[-1]
 
     jax.eval_shape(
-        lambda x: model(Layers(StockJax(), take, False), x), np.zeros(IMAGES, np.float32)
+        lambda x: model(Layers(StockJax(), take, False), x), np.zeros((1, *IMAGE), np.float32)
     )
     return parameters
 
@@ -103,20 +47,28 @@ def loss(model: Any, library: Any, parameters: list[Array], x: Array, targets: A
     ).sum() / len(x)
 
 
-def in_jax(model: Any, library: Any, training: bool, data: Any) -> tuple[Callable[[], Array], int]:
+def in_flax(
+    model: Any, wrap: Callable[..., Any], training: bool, data: Any
+) -> tuple[Callable[[], Array], int]:
     """A call that returns the logits, or the loss after updating the weights; and its memory."""
+    module = FlaxModel(model, training)
 
-    def run(parameters: list[Array], x: Array, targets: Array) -> Any:
+    def flax_loss(weights: Any, statistics: Any, x: Array, targets: Array) -> Any:
+        variables = {"params": weights, "batch_stats": statistics}
+        logits, updates = module.apply(variables, x, mutable="batch_stats")
+        return -(jax.nn.log_softmax(logits) * targets).sum() / len(x), updates
+
+    def run(variables: Any, x: Array, targets: Array) -> Any:
         if not training:
-            return (apply(model, library, parameters, x, False),)
-        value, grads = jax.value_and_grad(loss, 2)(model, library, parameters, x, targets)
-        return value, [p - RATE * g for p, g in zip(parameters, grads, strict=True)]
+            return (wrap(module.apply)(variables, x),)
+        weights, step = variables["params"], jax.value_and_grad(wrap(flax_loss), has_aux=True)
+        (value, updates), grads = step(weights, variables["batch_stats"], x, targets)
+        return value, updates, jax.tree.map(lambda p, g: p - RATE * g, weights, grads)
 
-    data = jax.tree.map(jnp.asarray, data)
+    data = jax.tree.map(jnp.asarray, (flax_variables(data[0]), *data[1:]))
     compiled = jax.jit(run).lower(*data).compile()
-    return lambda: jax.block_until_ready(compiled(*data))[
-        0
-    ], compiled.memory_analysis().temp_size_in_bytes
+    memory = compiled.memory_analysis().temp_size_in_bytes
+    return lambda: jax.block_until_ready(compiled(*data))[0], memory
 
 
 def in_torch(
@@ -156,13 +108,16 @@ def in_torch(
 
 def compare(name: str, peers: list[str], rounds: int) -> Iterator[str]:
     model, rng = MODELS[name], np.random.default_rng(0)
-    targets = np.eye(CLASSES, dtype=np.float32)[rng.integers(CLASSES, size=IMAGES[0])]
-    data = initial_parameters(model, rng), rng.standard_normal(IMAGES, np.float32), targets
-    for training in (False, True):
+    parameters = initial_parameters(model, rng)
+    for training, batch in TASKS:
+        targets = np.eye(CLASSES, dtype=np.float32)[rng.integers(CLASSES, size=batch)]
+        data = parameters, rng.standard_normal((batch, *IMAGE), np.float32), targets
         calls, memory = {}, {}
-        for label, library in (("jaxact", Jaxact()), ("jax", StockJax())):
+        for label, wrap in (("jaxact", jaxact.accelerate), ("jax", lambda fn: fn)):
             if label in ("jaxact", *peers):
-                calls[label], memory[label] = in_jax(model, library, training, data)
+                calls[label], memory[label] = in_flax(model, wrap, training, data)
+        if "onnxruntime" in peers and not training:
+            calls["onnxruntime"] = in_onnxruntime(model, *data[:2])
         if "torch" in peers:
             calls["torch"] = in_torch(model, training, data, False, False)
             calls["torch, channels-last"] = in_torch(model, training, data, True, False)
@@ -173,8 +128,8 @@ def compare(name: str, peers: list[str], rounds: int) -> Iterator[str]:
             np.testing.assert_allclose(
                 call(), expected, atol=1e-2 * np.abs(expected).max(), err_msg=label
             )
-        yield f"{name}, {'training step' if training else 'inference'}"
-        times = best_times(calls, rounds)
+        yield f"{name}, {'training step' if training else 'inference'}, batch {batch}"
+        times = best_times(calls, rounds, turn=0.2)
         for label, seconds in times.items():
             temporaries = (
                 f", {memory[label] / 2**20:.0f} MiB of temporaries" if label in memory else ""
@@ -184,7 +139,7 @@ def compare(name: str, peers: list[str], rounds: int) -> Iterator[str]:
 
 
 def main() -> None:
-    peers = ["jax", "torch", "compiled"]
+    peers = ["jax", "torch", "compiled", "onnxruntime"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)

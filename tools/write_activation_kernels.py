@@ -52,7 +52,7 @@ LONGEST_EXPRESSION = 36
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "shift_left": "<<"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 FUNCTIONS = {
     "neg": "negate",

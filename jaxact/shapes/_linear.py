@@ -53,6 +53,11 @@ class Layer(NamedTuple):
         return (*self.geometry.window, self.in_channels // self.groups, self.out_channels)
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether it multiplies each pixel by one matrix, as a dense layer does."""
+        return self.groups == 1 and self.geometry.is_pointwise
+
+    @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.in_channels == self.groups
 

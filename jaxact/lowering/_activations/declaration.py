@@ -32,7 +32,7 @@ class Activation:
       keeps_integers: whether `value` only selects, and so is exact in any type.
       slope_from_output: whether `slope` gives the same for f(x) as for x. The backward pass then
         keeps the output, which the next layer keeps anyway.
-      native: whether long arrays get a kernel, which pays for a formula with an exponential.
+      native: whether long arrays get a kernel, which pays for a formula of many steps.
         tools/write_activation_kernels.py writes it from `value` and `slope`.
       limits: the least and the largest value, if f only clamps x to them. Other operators' kernels
         can then apply it.

@@ -17,18 +17,21 @@ from jaxact.lowering._linear import (
 from jaxact.lowering._linear.products import widening
 
 DENSE = [
+    native_planes.FORWARD,
     native.PAIRED_FORWARD,
     native.FORWARD,
     cublas.FORWARD,
     Candidate("portable", widening(portable.matmul)),
 ]
 DENSE_DATA_GRADIENT = [
+    native_planes.DATA_GRADIENT,
     native.PAIRED_DATA_GRADIENT,
     native.DATA_GRADIENT,
     cublas.DATA_GRADIENT,
     Candidate("portable", widening(portable.transposed_matmul)),
 ]
 DENSE_KERNEL_GRADIENT = [
+    native_planes.KERNEL_GRADIENT,
     native.PAIRED_KERNEL_GRADIENT,
     native.KERNEL_GRADIENT,
     cublas.KERNEL_GRADIENT,

@@ -1,34 +1,80 @@
-"""Where XLA's own product or convolution is faster than a kernel.
+"""Which of the plane kernel, the matrix kernel and XLA is the fastest at a product.
 
-A convolution is judged by the work in one image, so that its form, and with that the rounding of an
-example's result, does not depend on the size of the batch.
+A convolution is judged by its channels and by one image, so that its form, and with that the
+rounding of an example's result, does not depend on the size of the batch.
 """
 
 import math
 from typing import Literal, TypeAlias
 
 from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._native import library
+from jaxact.lowering._native.planes import fills_vectors
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._linear import Layer
 
 # The product itself, or its gradient by the data or by the kernel.
 Role: TypeAlias = Literal["forward", "data", "kernel"]
 
-# On fewer rows, XLA's product is faster than packing a dense layer's kernel. XLA's gradients
-# transpose an operand first, and so win only on a single row.
-_LEAST_ROWS = {"forward": 24, "data": 2, "kernel": 2}
-# Fewer products take XLA less time than a kernel needs to plan its work.
-_LEAST_PRODUCTS = 2**15
+# On fewer rows, XLA's product is faster than packing a dense layer's kernel.
+_LEAST_ROWS = {"forward": 24, "data": 8, "kernel": 2}
+# Fewer products take XLA less time than a kernel needs to plan its work. XLA's convolution is
+# slower than its matrix product.
+_LEAST_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**15, 2**9
+# XLA has loops of its own for a matrix with fewer columns.
+_LEAST_COLUMNS = 8
+
+# The plane kernel moves each channel into a slab and back, which takes about as long as a few taps.
+_MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
+_LEAST_PLANE_ROWS = 256
+# A smaller channels-first image is better transposed, if its channels then fill a vector.
+_LEAST_PLANAR_PIXELS = 512
+
+
+def _read_and_written(role: Role, layer: Layer) -> tuple[int, int]:
+    """The channels along which the matrix kernel sums, and those along which its vectors run."""
+    channels = layer.in_channels, layer.out_channels
+    return channels[::-1] if role == "data" else channels
 
 
 def matrix_kernel_loses(
     role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
+    read, written = _read_and_written(role, layer)
+    if layer.is_matrix and min(read, written) == 1:
+        return "XLA is faster with a vector"
+    if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:
+        return "XLA is faster with so thin a matrix"
     if layer.geometry.rank > 0:
-        return None
-    rows = math.prod(data.shape[:-1])
-    if rows < _LEAST_ROWS[role]:
+        products = math.prod(layer.geometry.outputs) * layer.geometry.taps * read * written
+        is_tiny = role == "forward" and layer.groups == 1 and products < _LEAST_CONVOLVED_PRODUCTS
+    elif (rows := math.prod(data.shape[:-1])) < _LEAST_ROWS[role]:
         return "so few rows do not repay packing the operands"
-    if rows * layer.in_channels * layer.out_channels < _LEAST_PRODUCTS:
-        return "so few products do not repay a kernel's call"
+    else:
+        is_tiny = rows * read * written < _LEAST_PRODUCTS
+    return "so few products do not repay a kernel's call" if is_tiny else None
+
+
+def plane_kernel_loses(
+    role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
+) -> str | None:
+    geometry, lanes = layer.geometry, library.loaded().lanes
+    read, written = _read_and_written(role, layer)
+    if geometry.rank == 0:
+        is_large = math.prod(data.shape[:-1]) >= _LEAST_PLANE_ROWS
+    elif layer.channels_first and written >= lanes:
+        is_large = fills_vectors(geometry) and math.prod(geometry.outputs) >= _LEAST_PLANAR_PIXELS
+    else:
+        is_large = fills_vectors(geometry)
+    if not is_large:
+        return "the image is too small to fill the vectors"
+    if layer.channels_first:
+        return None
+    if layer.is_matrix and read == 1 and role != "kernel":
+        return "XLA is faster with a vector"
+    most = min(_MOST_CHANNELS_PER_TAP * geometry.taps, _MOST_PLANE_CHANNELS)
+    # Unlike the matrix kernel, it loads an input for each product. The depthwise kernel does too.
+    fill = lanes // 2 if layer.groups > 1 or layer.is_matrix else lanes // 3
+    if written > fill or read + written > most:
+        return "there are enough channels to fill the vectors"
     return None

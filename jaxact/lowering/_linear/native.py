@@ -30,6 +30,8 @@ from jaxact.shapes._linear import Layer
 _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 # The kernel gradient pairs up bfloat16 rows this many channels at a time.
 _PAIRED_CHANNELS = 16
+# Fewer outputs leave lanes idle in the kernel gradient, whose vectors run along them.
+_THIN = 16
 
 
 def float32_bias(bias: Array | None, channels: int) -> Array:
@@ -81,6 +83,9 @@ def _convolve(
 def kernel_gradient(
     name: str, x: Array, dy: Array, *, layer: Layer, dtype: np.dtype, paired: bool = False
 ) -> Array:
+    if layer.is_matrix and layer.out_channels < min(layer.in_channels, _THIN) and not paired:
+        swapped = layer._replace(in_channels=layer.out_channels, out_channels=layer.in_channels)
+        return kernel_gradient(name, dy, x, layer=swapped, dtype=dtype).mT
     (gradient,) = call_kernel(
         name,
         [x, dy] if paired else [x.astype(np.float32), dy.astype(np.float32)],

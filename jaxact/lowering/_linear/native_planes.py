@@ -20,7 +20,7 @@ from jaxact.lowering._native.call import (
     is_bfloat16,
     native_candidate,
 )
-from jaxact.lowering._native.planes import fills_vectors, unsupported_planes
+from jaxact.lowering._native.planes import unsupported_planes
 from jaxact.shapes._core.layouts import ImageShape
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._linear import Layer
@@ -83,17 +83,10 @@ def _declines(
     return reason or unsupported_planes(layer.geometry, channels)
 
 
-def _loses(role: costs.Role, target: Target, *_: Shaped, layer: Layer, **__: object) -> str | None:
-    if not fills_vectors(layer.geometry):
-        return "the image is too small to fill the vectors"
-    written = layer.in_channels if role == "data" else layer.out_channels
-    if not layer.channels_first and (written > 4 or layer.in_channels * layer.out_channels > 32):
-        return "there are enough channels to fill the vectors"
-    return None
-
-
 def _candidate(role: costs.Role, run: Formula) -> Candidate:
-    return native_candidate("plane_kernel", run, _declines, partial(_loses, role), niche=True)
+    return native_candidate(
+        "plane_kernel", run, _declines, partial(costs.plane_kernel_loses, role), niche=True
+    )
 
 
 FORWARD = _candidate("forward", partial(with_epilogue(_convolve), transposed=False))

@@ -17,7 +17,7 @@ from jaxact.shapes._linear import Layer
 # A tile of 2×2 outputs takes this many products for each pair of channels.
 _PRODUCTS_PER_TILE = 16
 # Transforming one channel of a tile takes about as long as its products with this many others.
-_TRANSFORM_CHANNELS = 16
+_TRANSFORM_CHANNELS = 8
 
 
 def _convolve(

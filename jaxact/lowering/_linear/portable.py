@@ -42,7 +42,10 @@ def outer_sum(x: Array, dy: Array, layer: Layer) -> Array:
 
 def transposed_matmul(dy: Array, kernel: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by x, for a kernel with one tap."""
-    return matmul(dy, flatten_taps(swap_channels(kernel, layer.groups))[0], layer)
+    if layer.groups > 1 or dy.shape[-1] == 1:
+        return matmul(dy, flatten_taps(swap_channels(kernel, layer.groups))[0], layer)
+    summed, wide = ((dy.ndim - 1,), (1,)), accumulator_type(dy.dtype)
+    return lax.dot_general(dy, flatten_taps(kernel)[0], (summed, ((), ())), layer.precision, wide)
 
 
 def forward(x: Array, kernel: Array, layer: Layer) -> Array:

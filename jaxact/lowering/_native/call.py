@@ -21,7 +21,7 @@ from jaxact.shapes._core.operands import Shaped
 Attribute: TypeAlias = bool | int | float | Sequence[int]
 
 # A call takes a microsecond or two, and stops XLA from compiling a small loop as one piece.
-_LEAST_VALUES = 2**11
+_LEAST_VALUES = 2**7
 
 
 def native_candidate(
@@ -112,7 +112,9 @@ def _call(
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
     handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*results, *scratch])
-    outputs = handler(*operands, kernel=kernel, digest=library.source_digest(), **encoded)
+    # XLA may give axes of size 1 another place in the layout, and then copy the array.
+    squeezed = map(jnp.squeeze, operands)
+    outputs = handler(*squeezed, kernel=kernel, digest=library.source_digest(), **encoded)
     return list(outputs[: len(results)])
 
 

@@ -59,6 +59,11 @@ class Library:
         return ISAS[: self._dll.jaxact_best_isa() + 1]
 
     @property
+    def lanes(self) -> int:
+        """The number of floats in a vector."""
+        return 4 << ISAS.index(self.isa)
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         return self.isa == "avx512" and bool(self._dll.jaxact_has_avx512_bf16())
 

@@ -41,6 +41,7 @@ _HARD_SWISH = Elementwise(
         slope=lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 1.5) / 3)),
         curvature=lambda x: jnp.where(jnp.isnan(x), x, step(jnp.abs(x) < 3, x, 1 / 3)),
         keeps_zero=True,
+        native=True,
         aliases=("hard_silu",),
         replaces="hard_silu",
     )

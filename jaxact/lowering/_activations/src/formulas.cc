@@ -176,6 +176,19 @@ JAXACT_INLINE inline Values gelu_approximate_slope(const Values& x) {
 const Kernel gelu_approximate_kernel("gelu_approximate", plan_value<gelu_approximate_value>);
 const Kernel gelu_approximate_grad_kernel("gelu_approximate_grad", plan_gradient<gelu_approximate_slope>);
 
+JAXACT_INLINE inline Values hard_swish_value(const Values& x) {
+  const auto v0 = at_least(x, -3.0f);
+  return (v0 * ((at_most(v0, 3.0f) + 3.0f) / 6.0f));
+}
+
+JAXACT_INLINE inline Values hard_swish_slope(const Values& x) {
+  const auto v0 = select((x >= 3.0f), 1.0f, ((x + 1.5f) / 3.0f));
+  return select((x <= -3.0f), 0.0f, v0);
+}
+
+const Kernel hard_swish_kernel("hard_swish", plan_value<hard_swish_value>);
+const Kernel hard_swish_grad_kernel("hard_swish_grad", plan_gradient<hard_swish_slope>);
+
 JAXACT_INLINE inline Values log_sigmoid_value(const Values& x) {
   const auto v0 = negate(x);
   const auto v1 = at_least(negate(magnitude(v0)), -88.02969f);
@@ -417,6 +430,7 @@ Loop* value_loop(Index number) {
   if (number == 1484419521) return loop<elu_value, false>;
   if (number == 546224245) return loop<gelu_value, false>;
   if (number == 2535213321) return loop<gelu_approximate_value, false>;
+  if (number == 1309789414) return loop<hard_swish_value, false>;
   if (number == 149884668) return loop<log_sigmoid_value, false>;
   if (number == 3900031794) return loop<mish_value, false>;
   if (number == 4294277309) return loop<selu_value, false>;

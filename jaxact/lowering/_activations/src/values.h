@@ -56,6 +56,8 @@ JAXACT_OPERATOR(&)
 JAXACT_OPERATOR(|)
 JAXACT_OPERATOR(<)
 JAXACT_OPERATOR(>)
+JAXACT_OPERATOR(<=)
+JAXACT_OPERATOR(>=)
 #undef JAXACT_OPERATOR
 
 JAXACT_INLINE inline auto operator<<(const Chains<Ints<kLanes>>& a, int bits) {

@@ -116,15 +116,18 @@ class Blocks {
     block.pixels = std::min(total, tiles.stop * kRows) - first;
 
     Position at(box, first);
-    for (Index p = 0; p < block.pixels; ++p, at.advance(box)) {
-      const Index src =
-          g.src_pixel(at.n, box.z.src + at.z * g.d.src_step, box.y.src + at.y * g.h.src_step,
-                      box.x.src + at.x * g.w.src_step);
-      const Index dst =
-          g.dst_pixel(at.n, box.z.dst + at.z * g.d.dst_step, box.y.dst + at.y * g.h.dst_step,
-                      box.x.dst + at.x * g.w.dst_step);
-      block.sources[p] = block.taps.empty() ? 0 : src * layer_.src_channels;
-      block.targets[p] = dst * layer_.dst_channels;
+    const Index src_pitch = block.taps.empty() ? 0 : layer_.src_channels;
+    const Index dst_pitch = layer_.dst_channels, src_step = g.w.src_step, dst_step = g.w.dst_step;
+    for (Index p = 0; p < block.pixels; at.next_row(box)) {
+      Index src = g.src_pixel(at.n, box.z.src + at.z * g.d.src_step,
+                              box.y.src + at.y * g.h.src_step, box.x.src + at.x * src_step);
+      Index dst = g.dst_pixel(at.n, box.z.dst + at.z * g.d.dst_step,
+                              box.y.dst + at.y * g.h.dst_step, box.x.dst + at.x * dst_step);
+      const Index stop = std::min(block.pixels, p + box.x.count - at.x);
+      for (; p < stop; ++p, src += src_step, dst += dst_step) {
+        block.sources[p] = src * src_pitch;
+        block.targets[p] = dst * dst_pitch;
+      }
     }
   }
 
@@ -137,8 +140,7 @@ class Blocks {
           y(pixel / box.x.count % box.y.count),
           x(pixel % box.x.count) {}
 
-    void advance(const Box& box) {
-      if (++x < box.x.count) return;
+    void next_row(const Box& box) {
       x = 0;
       if (++y < box.y.count) return;
       y = 0;

@@ -45,13 +45,16 @@ void pack_transposed(const Layer& l, const float* kernel, const Panel& panel, fl
   }
 }
 
-// Packs a narrow panel as [tap][vector of input channels][column][lane].
+// Packs a narrow panel as [tap][vector of input channels][column][lane]. A tap's last vector
+// ends with its channels, and has zeros where it overlaps the one before.
 void pack_narrow(const Layer& l, bool transposed, bool paired, const float* kernel,
                  const Panel& panel, float* to) {
   for (Index tap = 0; tap < l.windows.taps; ++tap) {
     for (Index first = 0; first < l.in; first += kLanes) {
       for (Index c = 0; c < l.out; ++c) {
-        for (Index i = first; i < first + kLanes; ++i, ++to) {
+        const Index start = std::min(first, l.in - kLanes);
+        to = std::fill_n(to, first - start, 0.f);
+        for (Index i = first; i < start + kLanes; ++i, ++to) {
           const Index row = (tap * l.in + i) * l.dst_channels, column = panel.column + c;
           if (transposed) {
             *to = kernel[(tap * l.out + c) * l.src_channels + panel.group * l.in + i];
@@ -74,28 +77,33 @@ constexpr Index kPassTerms = 576;
 struct TermLists {
   // Lists the terms, `step` input channels each, merging those that are adjacent in the panel.
   void fill(const Layer& l, const List<Tap>& taps, Index step) {
-    const Index per_tap = l.in / step;
+    const Index whole = l.in / step, per_tap = ceil_div(l.in, step);
     terms.clear();
     passes.clear();
     passes.push_back(0);
     Index* offset = offsets;
     Index room = kPassTerms;
     for (const Tap& tap : taps) {
-      for (Index i = 0; i < per_tap;) {
+      for (Index i = 0; i < whole;) {
         if (room == 0) {
           passes.push_back(terms.size());
           room = kPassTerms;
         }
         const Index first = tap.number * per_tap + i;
-        const bool continues =
-            room < kPassTerms && terms.back().first + terms.back().count == first;
+        const bool continues = room < kPassTerms &&
+                               terms.back().first + terms.back().count == first && whole == per_tap;
         if (!continues) terms.push_back({.offsets = offset, .first = first, .count = 0});
-        const Index count = std::min(room, per_tap - i);
+        const Index count = std::min(room, whole - i);
         terms.back().count += count;
         room -= count;
         for (const Index stop = i + count; i < stop; ++i) {
           *offset++ = tap.pixel * l.src_channels + i * step;
         }
+      }
+      if (whole < per_tap) {
+        const Index first = tap.number * per_tap + whole, skipped = per_tap * step - l.in;
+        terms.push_back({.offsets = offset, .first = first, .count = 1, .skipped = skipped});
+        *offset++ = tap.pixel * l.src_channels + l.in - step;
       }
     }
     passes.push_back(terms.size());
@@ -116,6 +124,12 @@ Index pixels_per_block(const Layer& layer) {
   return std::clamp(kCachedInputs / layer.src_channels / kRows, kLeastTiles, kMostTiles) * kRows;
 }
 
+// Each output of a narrow product has to add up its lanes, which a short sum does not repay.
+bool is_narrow(const Layer& layer) {
+  if (layer.out > kFewColumns || layer.in < kLanes) return false;
+  return layer.in % kLanes == 0 || layer.depth >= kLanes * layer.out;
+}
+
 class Convolution {
  public:
   Convolution(Attributes& attributes, bool transposed, bool paired, Plan& plan)
@@ -124,7 +138,7 @@ class Convolution {
         blocks_(layer, pixels_per_block(layer)),
         transposed_(transposed),
         paired_(paired),
-        narrow_(layer.out <= kFewColumns && layer.in % kLanes == 0),
+        narrow_(is_narrow(layer)),
         x_(word_operand(layer.src_elements(), paired, plan)),
         kernel_(word_operand(layer.weights, paired, plan)),
         bias_(plan.operand<float>(layer.dst_channels)),
@@ -132,7 +146,7 @@ class Convolution {
         y_(plan.result<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         offsets_(plan.worker_scratch<Index>(layer.depth)),
-        terms_(plan.worker_scratch<Terms>(layer.windows.taps + layer.depth / kPassTerms)),
+        terms_(plan.worker_scratch<Terms>(2 * layer.windows.taps + layer.depth / kPassTerms)),
         passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)) {}
 
   void pack(const Task& task, Index i, float* to) const {

@@ -79,13 +79,22 @@ void multiply_narrow_tile(const Product& p, Index first_row) {
   unroll<R>([&](int r) JAXACT_INLINE { rows[r] = p.a + p.sources[first_row + r]; });
   for (const Terms* terms = p.terms; terms != p.terms_end; ++terms) {
     const float* b = p.packed + terms->first * C * kLanes;
-    for (Index i = 0; i < terms->count; ++i, b += C * kLanes) {
-      unroll<R>([&](int r) JAXACT_INLINE {
-        const Lanes a = load<kLanes>(rows[r] + terms->offsets[i]);
-        unroll<C>([&](int c) JAXACT_INLINE {
-          multiply_add<A>(sums[r][c], a, load<kLanes>(b + c * kLanes));
+    auto add = [&](auto keep) JAXACT_INLINE {
+      for (Index i = 0; i < terms->count; ++i, b += C * kLanes) {
+        unroll<R>([&](int r) JAXACT_INLINE {
+          const Lanes a = keep(load<kLanes>(rows[r] + terms->offsets[i]));
+          unroll<C>([&](int c) JAXACT_INLINE {
+            multiply_add<A>(sums[r][c], a, load<kLanes>(b + c * kLanes));
+          });
         });
-      });
+      }
+    };
+    if (terms->skipped == 0) {
+      add([](Lanes a) JAXACT_INLINE { return a; });
+    } else {
+      Words mask;
+      for (int lane = 0; lane < kLanes; ++lane) mask[lane] = lane < terms->skipped ? 0 : ~0u;
+      add([&](Lanes a) JAXACT_INLINE { return bit_cast<Lanes>(bit_cast<Words>(a) & mask); });
     }
   }
   unroll<R * C>([&](int i) JAXACT_INLINE {

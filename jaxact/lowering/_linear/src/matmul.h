@@ -23,6 +23,7 @@ inline constexpr float kZeros[kMostColumns] = {};
 struct Terms {
   const Index* offsets;
   Index first, count;
+  Index skipped = 0;  // Of a narrow product: the first lanes, which an earlier term has too.
 };
 
 // Up to kColumns output channels of one group. Packed, its rows are whole vectors wide.

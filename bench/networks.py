@@ -1,0 +1,188 @@
+"""ResNet-18 and MobileNetV2, written once for Flax, PyTorch and onnxruntime."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from contenders import first_order
+from flax import linen as nn
+
+Array = Any
+CLASSES = 1000
+
+
+class Layers:
+    """Applies a library's layers, taking parameters from `take(kind, shape)` in order."""
+
+    def __init__(self, library: Any, take: Callable[..., Array], training: bool) -> None:
+        self.lib, self.take, self.training = library, take, training
+
+    def conv_norm(
+        self, x: Array, size: int, inputs: int, outputs: int, stride: int = 1, groups: int = 1
+    ) -> Array:
+        x = self.lib.conv(
+            x, self.take("kernel", (size, size, inputs // groups, outputs)), stride, groups
+        )
+        mean, var, scale, bias = (
+            self.take(kind, (outputs,)) for kind in ("mean", "var", "scale", "bias")
+        )
+        if self.training:
+            return self.lib.batch_norm(x, scale, bias)
+        return self.lib.batch_norm_inference(x, mean, var, scale, bias)
+
+    def classify(self, x: Array, channels: int) -> Array:
+        kernel, bias = self.take("kernel", (channels, CLASSES)), self.take("bias", (CLASSES,))
+        return self.lib.dense(self.lib.spatial_mean(x), kernel, bias)
+
+
+def resnet18(net: Layers, x: Array) -> Array:
+    relu, inputs = net.lib.relu, 64
+    x = net.lib.max_pool(relu(net.conv_norm(x, 7, 3, 64, 2)), 3, 2)
+    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = outputs // inputs
+        y = net.conv_norm(relu(net.conv_norm(x, 3, inputs, outputs, stride)), 3, outputs, outputs)
+        x = relu(y + (x if stride == 1 else net.conv_norm(x, 1, inputs, outputs, stride)))
+        inputs = outputs
+    return net.classify(x, inputs)
+
+
+def mobilenet_v2(net: Layers, x: Array) -> Array:
+    relu6, inputs = net.lib.relu6, 32
+    x = relu6(net.conv_norm(x, 3, 3, 32, 2))
+    stages = [
+        (1, 16, 1, 1),
+        (6, 24, 2, 2),
+        (6, 32, 3, 2),
+        (6, 64, 4, 2),
+        (6, 96, 3, 1),
+        (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    ]
+    for expansion, outputs, blocks, first_stride in stages:
+        for stride in [first_stride] + [1] * (blocks - 1):
+            wide = inputs * expansion
+            y = x if expansion == 1 else relu6(net.conv_norm(x, 1, inputs, wide))
+            y = net.conv_norm(
+                relu6(net.conv_norm(y, 3, wide, wide, stride, wide)), 1, wide, outputs
+            )
+            x, inputs = x + y if inputs == outputs else y, outputs
+    return net.classify(relu6(net.conv_norm(x, 1, inputs, 1280)), 1280)
+
+
+MODELS = {"resnet18": resnet18, "mobilenet_v2": mobilenet_v2}
+
+
+class FlaxLayers:
+    """The same layers as Flax's modules, numbered in order."""
+
+    relu, relu6 = staticmethod(nn.relu), staticmethod(nn.relu6)
+
+    def __init__(self, training: bool) -> None:
+        self.lib, self.training, self.numbers = self, training, itertools.count()
+
+    def conv_norm(
+        self, x: Array, size: int, inputs: int, outputs: int, stride: int = 1, groups: int = 1
+    ) -> Array:
+        number = next(self.numbers)
+        options = {"feature_group_count": groups, "use_bias": False, "name": f"conv{number}"}
+        x = nn.Conv(outputs, (size, size), stride, size // 2, **options)(x)
+        return nn.BatchNorm(use_running_average=not self.training, name=f"norm{number}")(x)
+
+    def max_pool(self, x: Array, size: int, stride: int) -> Array:
+        return nn.max_pool(x, (size, size), (stride, stride), [((size - 1) // 2,) * 2] * 2)
+
+    def classify(self, x: Array, channels: int) -> Array:
+        return nn.Dense(CLASSES, name="head")(x.mean((1, 2)))
+
+
+class FlaxModel(nn.Module):
+    model: Callable[..., Array]
+    training: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return self.model(FlaxLayers(self.training), x)
+
+
+def flax_variables(parameters: list[Array]) -> dict[str, Any]:
+    """From those that `Layers` takes."""
+    *blocks, kernel, bias = parameters
+    weights, statistics = {"head": {"kernel": kernel, "bias": bias}}, {}
+    for number in range(len(blocks) // 5):
+        kernel, mean, var, scale, bias = blocks[5 * number : 5 * number + 5]
+        weights[f"conv{number}"] = {"kernel": kernel}
+        weights[f"norm{number}"] = {"scale": scale, "bias": bias}
+        statistics[f"norm{number}"] = {"mean": mean, "var": var}
+    return {"params": weights, "batch_stats": statistics}
+
+
+class _OnnxValue:
+    def __init__(self, graph: "_OnnxGraph", name: str) -> None:
+        self.graph, self.name = graph, name
+
+    def __add__(self, other: "_OnnxValue") -> "_OnnxValue":
+        return self.graph.node("Add", self, other)
+
+
+class _OnnxGraph:
+    """A library for `Layers` that records an ONNX graph."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def node(self, kind: str, *inputs: Any, **attributes: Any) -> _OnnxValue:
+        names = [x.name if isinstance(x, _OnnxValue) else self._constant(x) for x in inputs]
+        self.nodes.append(onnx.helper.make_node(kind, names, [f"v{len(self.nodes)}"], **attributes))
+        return _OnnxValue(self, self.nodes[-1].output[0])
+
+    def _constant(self, x: Array) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(x, np.float32), name))
+        return name
+
+    def conv(self, x: Array, w: Array, stride: int, groups: int) -> Array:
+        pads, w = [len(w) // 2] * 4, w.transpose(first_order("kernel", 4))
+        return self.node("Conv", x, w, strides=[stride] * 2, pads=pads, group=groups)
+
+    def batch_norm_inference(self, x: Array, mean: Array, var: Array, *affine: Array) -> Array:
+        return self.node("BatchNormalization", x, *affine, mean, var)
+
+    def relu(self, x: Array) -> Array:
+        return self.node("Relu", x)
+
+    def relu6(self, x: Array) -> Array:
+        return self.node("Clip", x, 0, 6)
+
+    def max_pool(self, x: Array, size: int, stride: int) -> Array:
+        pads = [(size - 1) // 2] * 4
+        return self.node("MaxPool", x, kernel_shape=[size] * 2, strides=[stride] * 2, pads=pads)
+
+    def spatial_mean(self, x: Array) -> Array:
+        return self.node("Flatten", self.node("GlobalAveragePool", x))
+
+    def dense(self, x: Array, w: Array, b: Array) -> Array:
+        return self.node("Gemm", x, w, b)
+
+
+def in_onnxruntime(model: Any, parameters: list[Array], x: Array) -> Callable[[], Array]:
+    """Inference, with the weights as constants and all of its optimisations."""
+    graph, remaining = _OnnxGraph(), list(parameters)
+    x = np.ascontiguousarray(x.transpose(first_order("image", 4)))
+    y = model(Layers(graph, lambda *_: remaining.pop(0), False), _OnnxValue(graph, "x"))
+    inputs = [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x.shape)]
+    outputs = [onnx.helper.make_tensor_value_info(y.name, onnx.TensorProto.FLOAT, None)]
+    program = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph(graph.nodes, "model", inputs, outputs, graph.constants),
+        opset_imports=[onnx.helper.make_opsetid("", 17)],
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = os.cpu_count()
+    # Its threads would otherwise go on spinning through the next library's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(program.SerializeToString(), options)
+    return lambda: session.run(None, {"x": x})[0]
