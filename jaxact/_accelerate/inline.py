@@ -1,34 +1,57 @@
 """Finds `jax.nn.gelu`, which traces to its bare arithmetic and not to a named call."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
+from jaxact._accelerate.graph import Graph, read_by
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._activations.registry import FOLLOWING
 
 
-class Match(NamedTuple):
-    activation: Following
-    x: Var
-    equations: list[JaxprEqn]  # Those between x and the result, which come first.
+class StandIn(Primitive):
+    """Stands for the equations of an activation that is not a call."""
+
+    multiple_results = True
+
+    def __init__(self, activation: Following) -> None:
+        super().__init__(f"swapped_{activation}")
+        self.activation = activation
+
+    def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
+        return [self.activation(*operands)]
 
 
-def gelu_ending_in(equation: JaxprEqn, producers: Mapping[Var, JaxprEqn]) -> Match | None:
-    """`equation` must have one floating-point result."""
-    if equation.primitive is not primitives.mul_p:
-        return None
-    (result,) = equation.outvars
+def with_stand_ins(
+    equations: Sequence[JaxprEqn], graph: Graph, may_swap: Callable[[JaxprEqn], bool]
+) -> list[JaxprEqn]:
+    """The equations with a stand-in for each gelu, less its steps that nothing else reads."""
+    needed, replaced, kept = set(graph.results), set[int](), []
+    for equation in reversed(equations):
+        if id(equation) in replaced and needed.isdisjoint(equation.outvars):
+            continue
+        if equation.primitive is primitives.mul_p and may_swap(equation):
+            equation, steps = _as_gelu(equation, graph)
+            replaced.update(map(id, steps))
+        needed.update(read_by([equation]))
+        kept.append(equation)
+    return kept[::-1]
+
+
+def _as_gelu(last: JaxprEqn, graph: Graph) -> tuple[JaxprEqn, list[JaxprEqn]]:
+    """The stand-in and the equations that it replaces, or else `last` and none."""
+    result: Any = last.outvars[0]
     for approximate in (True, False):
-        matcher = _Matcher(_pattern(approximate, result.aval.dtype), producers)
+        matcher = _Matcher(_pattern(approximate, result.aval.dtype), graph.producers)
         if matcher.matches_result(result):
-            activation = FOLLOWING["gelu"]._replace(options=(("approximate", approximate),))
-            return Match(activation, matcher.x, matcher.equations)
-    return None
+            gelu = StandIn(FOLLOWING["gelu"]._replace(options=(("approximate", approximate),)))
+            return last.replace(primitive=gelu, invars=[matcher.x], params={}), matcher.equations
+    return last, []
 
 
 @functools.cache

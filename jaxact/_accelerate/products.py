@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
 from jaxact._accelerate.windows import crop, is_ordinary, restore
 from jaxact.lowering._activations.epilogue import Following
@@ -28,7 +28,9 @@ _NOTHING = Tail()
 
 
 def is_dense(equation: JaxprEqn) -> bool:
-    """Whether a `dot_general` is `x @ matrix`."""
+    """Whether an equation is `x @ matrix`."""
+    if equation.primitive is not primitives.dot_general_p:
+        return False
     x, matrix = (atom.aval for atom in equation.invars)
     contraction, batch = equation.params["dimension_numbers"]
     return matrix.ndim == 2 and contraction == ((x.ndim - 1,), (0,)) and batch == ((), ())

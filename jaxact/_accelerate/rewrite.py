@@ -9,20 +9,19 @@ own derivative rules, and kernels such as Pallas's, are deliberately not entered
 import contextlib
 import operator
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, primitives
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import activations, chains, inline, products, windows
-from jaxact.lowering._activations.epilogue import Following
+from jaxact._accelerate import activations, chains, fusions, inline, norms, products, windows
+from jaxact._accelerate.graph import Graph, read_by
 from jaxact.primitives._core.avals import shard_like
 from jaxact.primitives._core.reduced import is_reduced
 from jaxact.shapes._core.limits import LimitError
@@ -36,6 +35,7 @@ _RULES: dict[Primitive, Callable[..., Array | None]] = {
     primitives.logistic_p: activations.elementary,
     primitives.tanh_p: activations.elementary,
 }
+_FINDERS = (chains.starting_at, norms.sums_at, norms.affine_at)
 
 _Body: TypeAlias = Jaxpr | ClosedJaxpr
 
@@ -71,57 +71,33 @@ class _StandIn(Primitive):
         return _compat.bind_again(equation, operands, params)
 
 
-class _InlineStandIn(Primitive):
-    """Stands for the equations of an activation that is not a call."""
-
+class _FusedStandIn(Primitive):
     multiple_results = True
 
-    def __init__(self, activation: Following) -> None:
-        super().__init__(f"swapped_{activation}")
-        self.activation = activation
+    def __init__(self, fusion: fusions.Fusion) -> None:
+        super().__init__("swapped_fusion")
+        self._fusion = fusion
+        own = {variable for equation in fusion.equations for variable in equation.outvars}
+        self._inputs = [v for v in dict.fromkeys(read_by(fusion.equations)) if v not in own]
 
-    def bind(self, x: Array, **_: object) -> Sequence[Array]:  # type: ignore[override]
-        return [_conform(self.activation(x), jax.typeof(x))]
-
-
-class _ChainStandIn(Primitive):
-    multiple_results = True
-
-    def __init__(self, chain: chains.Chain) -> None:
-        super().__init__("swapped_chain")
-        self._chain = chain
-        own = {equation.outvars[0] for equation in chain.equations}
-        self.inputs = list(dict.fromkeys(v for v in _read_by(chain.equations) if v not in own))
+    def equation(self) -> JaxprEqn:
+        _, results, place, _ = self._fusion
+        return place.replace(primitive=self, invars=self._inputs, outvars=list(results), params={})
 
     def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
-        values: dict[Any, Array] = dict(zip(self.inputs, operands, strict=True))
+        fusion, values = self._fusion, dict(zip(self._inputs, operands, strict=True))
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         with contextlib.suppress(LimitError):
-            if (y := self._fused(read)) is not None:
-                return [y]
-        for equation in self._chain.equations:
-            (y,) = _marked(equation).primitive.bind(*map(read, equation.invars))
-            values[equation.outvars[0]] = y
-        return [y]
-
-    def _fused(self, read: Callable[[Any], Array]) -> Array | None:
-        chain, activation = self._chain, None
-        if (last := chain.activation) is not None:
-            is_inline = isinstance(last.primitive, _InlineStandIn)
-            activation = last.primitive.activation if is_inline else activations.following(last)
-            if activation is None:
-                return None
-        is_dense = chain.product.primitive is primitives.dot_general_p
-        y = (products.dense if is_dense else products.convolution)(
-            chain.product,
-            *map(read, chain.product.invars),
-            products.Tail(chain.fold(read), activation),
-        )
-        aval: Any = chain.equations[-1].outvars[0].aval
-        return None if y is None else _conform(y.reshape(aval.shape), aval)
+            if (results := fusion.run(read)) is not None:
+                return [_conform(y, v.aval) for y, v in zip(results, fusion.results, strict=True)]
+        for equation in fusion.equations:
+            is_inline = isinstance(equation.primitive, inline.StandIn)
+            stand_in = equation.primitive if is_inline else _StandIn(equation)
+            (values[equation.outvars[0]],) = stand_in.bind(*map(read, equation.invars))
+        return list(map(read, fusion.results))
 
 
 def _rule(equation: JaxprEqn) -> Callable[..., Array | None] | None:
@@ -159,65 +135,25 @@ def _may_change(equation: JaxprEqn) -> bool:
     return _rule(equation) is not None or any(_swapped(body) is not None for body in bodies)
 
 
-def _marked(equation: JaxprEqn) -> JaxprEqn:
-    if isinstance(equation.primitive, _InlineStandIn):
-        return equation
-    return equation.replace(primitive=_StandIn(equation), params={})
-
-
 def _mark(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with stand-ins; the very same object if it needs none."""
-    equations = _with_chains(_with_inline(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars)
-    marked = [_marked(equation) if _may_change(equation) else equation for equation in equations]
+    graph = Graph(jaxpr.eqns, jaxpr.outvars)
+    equations = inline.with_stand_ins(jaxpr.eqns, graph, _has_supported_types)
+    marked = [
+        equation.replace(primitive=_StandIn(equation), params={})
+        if _may_change(equation)
+        else equation
+        for equation in _fused(equations, Graph(equations, jaxpr.outvars))
+    ]
     changed = any(map(operator.is_not, marked, jaxpr.eqns))
     return jaxpr.replace(eqns=marked) if changed else jaxpr
 
 
-def _read_by(equations: Iterable[JaxprEqn]) -> list[Var]:
-    return [atom for equation in equations for atom in equation.invars if isinstance(atom, Var)]
-
-
-def _with_inline(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
-    """The equations, with one stand-in for each activation that is spelled out in them."""
-    producers = {variable: equation for equation in equations for variable in equation.outvars}
-    needed = {atom for atom in results if isinstance(atom, Var)}
-    replaced: set[Var] = set()
-    kept = []
-    for equation in reversed(equations):
-        if (
-            equation.outvars
-            and equation.outvars[0] in replaced
-            and equation.outvars[0] not in needed
-        ):
-            continue
-        if _has_supported_types(equation) and (match := inline.gelu_ending_in(equation, producers)):
-            replaced.update(step.outvars[0] for step in match.equations)
-            stand_in = _InlineStandIn(match.activation)
-            equation = equation.replace(primitive=stand_in, invars=[match.x], params={})
-        needed.update(_read_by([equation]))
-        kept.append(equation)
-    return kept[::-1]
-
-
-def _with_chains(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
-    """The equations, with one stand-in in the place of each chain's last."""
-    reads = Counter([*_read_by(equations), *(atom for atom in results if isinstance(atom, Var))])
-    sole_readers = {v: e for e in equations for v in _read_by([e]) if reads[v] == 1}
-
-    def may_activate(equation: JaxprEqn) -> bool:
-        return isinstance(equation.primitive, _InlineStandIn) or activations.may_follow(equation)
-
+def _fused(equations: Sequence[JaxprEqn], graph: Graph) -> list[JaxprEqn]:
     replacements: dict[int, list[JaxprEqn]] = {}
-    for equation in equations:
-        chain = chains.starting_at(equation, sole_readers, may_activate)
-        # Two products of one pixel may be added, each passing for the other's bias.
-        if chain is not None and not any(id(link) in replacements for link in chain.equations):
-            *inner, last = chain.equations
-            stand_in = _ChainStandIn(chain)
-            replacements.update({id(link): [] for link in inner})
-            replacements[id(last)] = [
-                last.replace(primitive=stand_in, invars=stand_in.inputs, params={})
-            ]
+    for fusion in fusions.find(equations, graph, _FINDERS):
+        replacements.update({id(equation): [] for equation in fusion.equations})
+        replacements[id(fusion.place)] = [_FusedStandIn(fusion).equation()]
     return [new for equation in equations for new in replacements.get(id(equation), [equation])]
 
 

@@ -54,7 +54,7 @@ def _moments_jvp(
     x, dx, mask = primals[0], tangents[0], primals[2] if len(primals) > 2 else None
     if mask is not None:
         x, dx = jnp.where(mask, x.astype(center.dtype), center), jnp.where(mask, dx, 0)
-    weighted, plain = _affine_grad.bind(
+    weighted, plain = affine_grad.bind(
         dx, x, prescale, center, axes=axes, narrow_dtype=narrow_dtype
     )
     share = prescale / jnp.maximum(count_entries(x.shape, mask, axes, prescale.dtype), 1)
@@ -142,7 +142,7 @@ def _define_affine(name: str) -> Operator:
         dtype: np.dtype,
         **params: object,
     ) -> Tangents:
-        return [None, None, None, *_affine_grad.bind(dy, x, prescale, center, **params)]
+        return [None, None, None, *affine_grad.bind(dy, x, prescale, center, **params)]
 
     operator = define(
         name, shape_rule=shapes.affine, candidates=candidates.AFFINE, jvp=jvp, transpose=transpose
@@ -161,11 +161,11 @@ def _affine_grad_jvp(
     (dy, x, prescale, center), (ddy, dx, *_) = primals, tangents
     weighted = plain = along_x = None
     if ddy is not None:
-        weighted, plain = _affine_grad.bind(ddy, x, prescale, center, axes=axes, **params)
+        weighted, plain = affine_grad.bind(ddy, x, prescale, center, axes=axes, **params)
     if dx is not None:
         du = dx.astype(prescale.dtype) * prescale
         along_x = (dy.astype(prescale.dtype) * du).sum(axes, keepdims=True)
-    return _affine_grad.bind(*primals, axes=axes, **params), [total(weighted, along_x), plain]
+    return affine_grad.bind(*primals, axes=axes, **params), [total(weighted, along_x), plain]
 
 
 def _affine_grad_transpose(
@@ -174,7 +174,7 @@ def _affine_grad_transpose(
     return [affine.bind(*point, *cotangents, dtype=dy.aval.dtype, **params)]
 
 
-_affine_grad: Operator = define(
+affine_grad: Operator = define(
     "affine_grad",
     shape_rule=shapes.affine_gradient,
     candidates=candidates.AFFINE_GRADIENT,

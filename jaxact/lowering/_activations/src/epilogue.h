@@ -22,8 +22,9 @@ struct Epilogue {
   template <class V>
   JAXACT_INLINE V clamp(V value) const {
     constexpr int N = sizeof(V) / sizeof(float);
-    value = value <= low ? splat<N>(low) : value;
-    return value > high ? splat<N>(high) : value;
+    const V least = splat<N>(low), most = splat<N>(high);
+    value = least > value ? least : value;
+    return most < value ? most : value;
   }
 
   // The rest, for outputs that have been stored.

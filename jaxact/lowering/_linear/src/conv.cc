@@ -272,6 +272,7 @@ void plan_conv(Attributes& attributes, Plan& plan) {
   // Each task reads all of the packed kernel or all of x.
   const Index tasks = costly_task_count(kMostTasks, l.work());
   const bool few_pixels = l.windows.dst_pixels <= 2 * Block::kMostPixels;
+  const bool very_few_pixels = l.windows.dst_pixels <= Block::kMostPixels / 4;
 
   // Narrower vectors make more panels, so reserve for each way that some instruction set takes.
   const Index width = round_up(l.out, kMostLanes);
@@ -279,9 +280,10 @@ void plan_conv(Attributes& attributes, Plan& plan) {
   const auto one_panel = plan.worker_scratch<float>(
       few_pixels ? product({l.depth, std::min(width, kMostColumns)}) : 0);
   const auto all_panels = plan.shared_scratch<float>(
-      few_pixels && always_many_panels ? 0 : product({l.depth, l.groups, width}));
+      very_few_pixels || (few_pixels && always_many_panels) ? 0
+                                                            : product({l.depth, l.groups, width}));
 
-  if (few_pixels && conv->panels >= kManyPanels) {
+  if (very_few_pixels || (few_pixels && conv->panels >= kManyPanels)) {
     pack_while_computing(conv, tasks, one_panel, plan);
   } else {
     pack_then_compute(conv, tasks, all_panels, plan);
