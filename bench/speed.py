@@ -50,7 +50,10 @@ def check(row: Workload, contenders: dict[str, Contender]) -> None:
     # comparison is of norms.
     tolerance = 0.3 if row.dtype == "bfloat16" else 1e-2 if ON_GPU else 2e-3
     for name, contender in contenders.items():
-        for ours, theirs in zip(contenders["jaxact"].results, contender.results, strict=True):
+        pairs = list(zip(contenders["jaxact"].results, contender.results, strict=True))
+        # PyTorch sums a bfloat16 layer norm's parameter gradients in bfloat16, where they stall.
+        stalls = name.startswith("torch") and row.dtype == "bfloat16" and "layer_norm" in row.name
+        for ours, theirs in pairs[:2] if stalls else pairs:
             if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
                 raise AssertionError(f"{row.name}: jaxact and {name} disagree")
 

@@ -11,6 +11,9 @@ _ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",  # The arenas of other threads ignore both thresholds above 64 MiB.
 }
 
+_NEAR, _MOST_ROUNDS_FACTOR = 1.07, 4
+_SLOW_SECONDS = 0.5  # A contender that takes this long gets two rounds only.
+
 
 def keep_freed_memory() -> None:
     """Restarts the script with glibc keeping freed memory, for every contender alike.
@@ -28,21 +31,38 @@ def best_times(
 
     Libraries take turns, with a pause in between for the previous one's threads to stop spinning.
     Contenders that share XLA's threads alternate every few calls, so that they meet the same noise.
-    One that takes over a second a call gets two rounds only.
+    A library gets more rounds while one of its contenders has come near its best time only once.
     """
-    best = dict.fromkeys(contenders, float("inf"))
+    by_round: dict[str, list[float]] = {name: [] for name in contenders}
     groups: dict[str, list[str]] = {}
     for name in contenders:
         groups.setdefault(name if name.startswith(("torch", "onnx")) else "xla", []).append(name)
-    for round_number in range(rounds):
+    for round_number in range(_MOST_ROUNDS_FACTOR * rounds):
         for names in groups.values():
+            if round_number < 2:
+                due = names
+            else:
+                due = [name for name in names if min(by_round[name]) < _SLOW_SECONDS]
+                if round_number >= rounds and all(_is_confirmed(by_round[name]) for name in due):
+                    continue
             time.sleep(0.03)
-            spent = {name: 0.0 for name in names if round_number < 2 or best[name] <= 1}
-            while waiting := [name for name, seconds in spent.items() if seconds < turn]:
-                for name in waiting:
-                    times = _times(contenders[name], turn / 8)
-                    best[name], spent[name] = min(best[name], *times), spent[name] + sum(times)
-    return best
+            for name, seconds in _round({name: contenders[name] for name in due}, turn).items():
+                by_round[name].append(seconds)
+    return {name: min(times) for name, times in by_round.items()}
+
+
+def _is_confirmed(times: list[float]) -> bool:
+    best, second, *_ = sorted(times)
+    return second < _NEAR * best
+
+
+def _round(contenders: Mapping[str, Callable[[], object]], turn: float) -> dict[str, float]:
+    """The best times when each contender runs for `turn` seconds in all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    while waiting := [name for name in contenders if sum(times[name]) < turn]:
+        for name in waiting:
+            times[name] += _times(contenders[name], turn / 8)
+    return {name: min(each) for name, each in times.items()}
 
 
 def _times(run: Callable[[], object], duration: float) -> list[float]:

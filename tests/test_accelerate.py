@@ -69,7 +69,7 @@ ACTIVATIONS = {
     "log_softmax with a mask": lambda x: jnp.maximum(jax.nn.log_softmax(x, 0, x != 1), -50),
     "log_softmax over all axes": partial(jax.nn.log_softmax, axis=None),
     "sigmoid of glu": partial(jax.nn.glu, axis=0),
-    "tanh of gelu": jax.nn.gelu,
+    "gelu": jax.nn.gelu,
 }
 
 
@@ -379,7 +379,8 @@ def test_sharded_batch(axis_type):
     expected, mesh = step(kernel, x, block), two_devices(axis_type)
     with jax.set_mesh(mesh):
         x = jax.device_put(x, NamedSharding(mesh, PartitionSpec("i")))
-        assert swapped(accelerate(block), x, kernel) == ["conv", "relu", "sum_pool"]
+        apart = ["relu"] if axis_type is AxisType.Explicit else []
+        assert swapped(accelerate(block), x, kernel) == ["conv", *apart, "sum_pool"]
         actual = step(kernel, x, accelerate(block))
     chex.assert_trees_all_equal(*jax.device_get((actual, expected)))
 

@@ -1,6 +1,7 @@
 """Unchanged Flax and Equinox models give the same results through `accelerate`."""
 
 import functools
+import re
 
 import chex
 import equinox as eqx
@@ -217,8 +218,8 @@ def test_outputs_gradients_and_state(library, architecture, transform):
     # Compiling is what takes time, so each architecture is run in one of the two orders.
     run, other = (inside, outside) if architecture is mobilenet else (outside, inside)
     chex.assert_trees_all_close(train(run, params), expected, rtol=1e-4, atol=1e-5)
-    program = str(jax.make_jaxpr(other)(params, BATCHES))
-    assert all(f"jaxact_{name}[" in program for name in SWAPS[architecture])
+    program, swaps = str(jax.make_jaxpr(other)(params, BATCHES)), SWAPS[architecture]
+    assert all(re.search(rf"jaxact_{name}\[|activation={name}\b", program) for name in swaps)
     assert "conv_general_dilated" not in program and "reduce_window" not in program
 
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
-from fingerprints import expression_digest, fingerprint
+from fingerprints import expression_digest, fingerprint, kernel_fingerprint
 from harness import choices, uses_of
 from jax import export
 from jax.extend.core import Literal
@@ -124,8 +124,14 @@ def test_coefficients_come_from_the_script():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_sweep_is_of_today_s_formulas(name):
-    swept = json.loads(SWEEP.read_text()).get(name, {}).get("fingerprint")
-    assert swept == fingerprint(public(name)), f"run bench/accuracy.py {name}"
+    swept, advice = json.loads(SWEEP.read_text()).get(name, {}), f"run bench/accuracy.py {name}"
+    assert swept.get("fingerprint") == fingerprint(public(name)), advice
+    assert swept.get("kernel", {}).get("fingerprint") == kernel_fingerprint(public(name)), advice
+
+
+def test_the_kernels_are_written_from_today_s_formulas():
+    script = runpy.run_path(str(ROOT / "tools/write_activation_kernels.py"))
+    assert script["TARGET"].read_text() == script["source"](), "Run the script."
 
 
 def test_a_fingerprint_sees_constants_and_order_but_not_calls():
@@ -190,7 +196,7 @@ def test_float32_eagerly_in_both_modes(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("lowering", ["cpu", "portable", "gpu"])
+@pytest.mark.parametrize("lowering", ["auto", "xla", "portable", "gpu"])
 def test_float32_under_jit(name, lowering):
     x, errors = float32_case(name)
     program = jax.jit(together(derivatives(public(name), [reverse, reverse])))
@@ -200,7 +206,7 @@ def test_float32_under_jit(name, lowering):
         for unwanted in "f64", "optimization_barrier", "reduce_precision", "custom_call":
             assert unwanted not in exported.mlir_module()
         program = exported.call
-    with jaxact.implementation("portable" if lowering == "portable" else "auto"):
+    with jaxact.implementation("auto" if lowering == "gpu" else lowering):
         assert_within(REFERENCES[name].bounds, errors, x, program(x))
 
 

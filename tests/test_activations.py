@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import on_cpu
 from jax.experimental.sparse import BCOO, BCSR
 from references import activations as references
 
@@ -108,31 +109,30 @@ def test_activation_by_name():
 
 
 @pytest.mark.parametrize("shape", [(2**17 + 1,), (1, 50_001, 3)])
-def test_long_odd_axis(shape, monkeypatch):
-    """With one CPU device, the last rows of such an array are computed apart."""
-    x, alpha = normal(*shape), np.float32([0.5, 1, 2])[: shape[-1] % 2**17]
-
+@pytest.mark.parametrize("alpha", [1.0, np.float32([0.5])], ids=["default", "array"])
+def test_long_odd_axis(shape, alpha):
     def both(x):
         y, pullback = jax.vjp(lambda x: jaxact.elu(x, alpha), x)
         return y, *pullback(x)
 
-    monkeypatch.setattr(jax, "device_count", lambda backend: 1)
-    lowered = jax.jit(both).lower(x)
-    assert "concatenate" in lowered.as_text()
+    x = normal(*shape)
     slope = np.where(x > 0, 1, alpha * np.exp(x))
-    expected = PARAMETRIC["elu"](x, alpha), x * slope
-    chex.assert_trees_all_close(lowered.compile()(x), expected, rtol=1e-6)
+    chex.assert_trees_all_close(
+        jax.jit(both)(x), (PARAMETRIC["elu"](x, alpha), x * slope), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", ["softrelu", "sigmoid", "tanh", "gelu_tanh", "gelu_erf", "mish"])
-def test_value_and_gradient_are_one_loop_each(name):
+@pytest.mark.parametrize("setting", ["auto", "xla"])
+def test_value_and_gradient_are_one_loop_each(name, setting):
     def both(x, dy):
         y, pullback = jax.vjp(public(name), x)
         return y, pullback(dy)
 
     x = jax.ShapeDtypeStruct((4096,), jnp.float32)
-    compiled = jax.jit(both).lower(x, x).compile()
-    assert len(re.findall(r" fusion\(", compiled.as_text())) == 2
+    with on_cpu(), jaxact.implementation(setting):
+        compiled = jax.jit(both).lower(x, x).compile()
+    assert len(re.findall(r" (?:fusion|custom-call)\(", compiled.as_text())) == 2
 
 
 class TestParameters(chex.TestCase):

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import (
-    CPU_LOWERINGS,
     LOWERINGS,
     assert_close,
     choices,
@@ -27,7 +26,7 @@ from harness import (
     with_gradients,
 )
 from jax.sharding import NamedSharding, PartitionSpec as P
-from operators import TYPICAL
+from operators import OPERATORS as TABLE, TYPICAL, Sample
 
 import jaxact
 from jaxact.lowering._core.dispatch import accepts_all
@@ -117,7 +116,8 @@ def plan(make, sample):
     """The program, and the lowerings that each reach a further form in it, with those forms."""
     program = make(sample)
     uses, reached, lowerings = uses_of(program.fn, *(program.types or program.args)), set(), {}
-    for name in LOWERINGS:
+    niches = {c.name for use in uses for c in use.operator.candidates if c.niche}
+    for name in *LOWERINGS, *(f"native:{niche}" for niche in sorted(niches)):
         forms = set(map(form_of, choices(uses, name, **program.target)))
         if not lowerings or not forms <= reached:
             lowerings[name] = forms
@@ -141,7 +141,7 @@ def test_sharded(sample):
         # The devices are CPUs, also where there is a GPU.
         fn = (
             lowered_as(lowering, program.fn)
-            if lowering in CPU_LOWERINGS
+            if setting_and_platform(lowering)[1] == "cpu"
             else export(lowering, program).call
         )
         compiled = quick_jit(fn).lower(*program.args).compile()
@@ -178,6 +178,20 @@ def test_exported(sample):
             )
 
 
+@pytest.mark.parametrize("make", [transformed, sharded])
+@pytest.mark.parametrize(
+    "name, shapes", [("dense", ((4, 2, 16), (16, 2))), ("conv", ((4, 3, 16), (2, 16, 2)))]
+)
+def test_the_products_that_take_only_bfloat16(name, shapes, make):
+    sample = Sample(TABLE[name], name, shapes, {})
+    fn, args, _, target = make(sample)
+    args, lowering = jax.tree.map(lambda x: x.astype(jnp.bfloat16), args), "native:bfloat16_kernel"
+    reached = set(map(form_of, choices(uses_of(fn, *args), lowering, **target)))
+    assert [form for _, form in reached] == ["bfloat16_kernel"] * 3
+    # Shares of a tangent, and of a gradient across devices, are rounded before they are added.
+    assert_close(run(lowering, fn, *args), right_answer(sample), 2**-7)
+
+
 @pytest.mark.parametrize("make", [transformed, sharded, exported])
 def test_the_typical_samples_reach_every_candidate(make):
     """An exported program calls no kernel. If this fails, add a typical sample to the table."""
@@ -186,7 +200,7 @@ def test_the_typical_samples_reach_every_candidate(make):
         (operator.name, candidate.name)
         for operator in OPERATORS.values()
         for candidate in operator.candidates
-        if not (candidate.native and make is exported)
+        if not (candidate.native and make is exported) and candidate.name != "bfloat16_kernel"
     }
     assert declared - reached == set()
 

@@ -17,6 +17,9 @@ from jaxact.primitives._linear import operators
 from jaxact.testing import assert_implementations_agree
 
 X = np.float32(values((4, 6, 2)))
+CONV_KERNELS = [
+    f"{name}_kernel" for name in ("plane", "depthwise", "bfloat16", "winograd", "matrix")
+]
 
 
 @pytest.fixture(autouse=True)
@@ -123,10 +126,10 @@ def test_explain_records_and_table():
 @pytest.mark.parametrize(
     "kernel, groups, setting, form, declined",
     [
-        ((3, 1, 2), 2, "auto", "depthwise_kernel", []),
-        ((3, 2, 2), 1, "auto", "matrix_kernel", ["depthwise_kernel"]),
-        ((3, 1, 2), 2, "xla", "shifted_slices", ["depthwise_kernel", "matrix_kernel"]),
-        ((1, 2, 2), 1, "xla", "pointwise", ["depthwise_kernel", "matrix_kernel", "shifted_slices"]),
+        ((3, 1, 2), 2, "auto", "depthwise_kernel", CONV_KERNELS[:1]),
+        ((3, 2, 32), 1, "auto", "matrix_kernel", CONV_KERNELS[:-1]),
+        ((3, 1, 2), 2, "xla", "shifted_slices", CONV_KERNELS),
+        ((1, 2, 2), 1, "xla", "pointwise", [*CONV_KERNELS, "shifted_slices"]),
     ],
 )
 def test_explain_names_the_form_and_those_that_declined(kernel, groups, setting, form, declined):
@@ -143,7 +146,7 @@ def test_explain_follows_a_decomposition():
     def forms(axis):
         return [
             (r.operator, r.form)
-            for r in jaxact.explain(lambda x: jaxact.layer_norm(x, axis=axis), X)
+            for r in jaxact.explain(lambda x: jaxact.layer_norm(x, axis=axis), np.tile(X, 4))
         ]
 
     assert forms(-1) == [("jaxact_layer_norm", "row_kernel")]
@@ -252,9 +255,9 @@ class TestAssertImplementationsAgree:
 
     def test_finds_a_kernel_gradient_in_the_wrong_layout(self, monkeypatch):
         operator = operators.conv.kernel_gradient
-        right, *others = operator.candidates
+        (right,) = (form for form in operator.candidates if form.name == "depthwise_kernel")
         wrong = right._replace(run=lambda *a, **params: right.run(*a, **params).swapaxes(0, 1))
-        monkeypatch.setattr(operator, "candidates", [wrong, *others])
+        monkeypatch.setattr(operator, "candidates", [wrong, *operator.candidates])
         # No other test has these shapes, so no cache holds the right or keeps the wrong program.
         x, kernel = np.float32(values((1, 3, 3, 19))), np.float32(values((2, 2, 1, 19)))
         with pytest.raises(AssertionError, match=r"gradient\[1\] differs between 'auto'"):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import CPU_LOWERINGS, assert_close, on_cpu, quick_jit, run
+from harness import CPU_LOWERINGS, assert_close, choices, form_of, on_cpu, quick_jit, run, uses_of
 from operators import values
 
 import jaxact
@@ -135,7 +135,7 @@ def with_gradients(eps, centered):
 
 
 @pytest.mark.parametrize("centered", [True, False], ids=["layer_norm", "rms_norm"])
-@pytest.mark.parametrize("length", [3, 4, 7, 8, 13, 16, 31, 32, 47, 129, 257, 768, 4099])
+@pytest.mark.parametrize("length", [3, 4, 7, 8, 13, 16, 31, 32, 47, 64, 65, 129, 257, 768, 4099])
 def test_rows_of_any_length_size_and_offset(length, centered):
     rng = np.random.default_rng(length)
     sizes = np.array([1, 1, 1, 2.0**100, 2.0**-100, 2.0**124])[:, None]
@@ -143,7 +143,7 @@ def test_rows_of_any_length_size_and_offset(length, centered):
     x[1, 0] = 1e4  # The kernel measures from the first entry.
     args = [np.float32(a) for a in (x, *rng.normal(size=(2, length)), rng.normal(size=x.shape))]
     program = with_gradients(0, centered)
-    assert {r.form for r in jaxact.explain(program, *args, platform="cpu")} == {"row_kernel"}
+    assert {form_of(one)[1] for one in choices(uses_of(program, *args), "native")} == {"row_kernel"}
     (y, dx, *dparameters), want = run("native", program, *args), exact(*args, 0, centered)
     for row in range(len(x)):
         assert_close(y[row], want[0][row], 2**-22)
@@ -183,10 +183,11 @@ def test_the_backward_pass_keeps_x_and_four_numbers_a_row():
 
 def test_per_example_gradients_do_not_call_the_kernel_once_for_each():
     x, scale = np.ones((64, 8), np.float32), np.ones(8, np.float32)
-    for argument, form in (0, "row_kernel"), (1, "decomposition"):
+    for argument in 0, 1:
         fn = jax.vmap(jax.grad(summed(jaxact.rms_norm), argument), (0, None))
-        forms = {r.operator: r.form for r in jaxact.explain(fn, x, scale, platform="cpu")}
-        assert forms["jaxact_rms_norm_grad"] == form
+        with on_cpu():
+            text = jax.jit(fn).lower(x, scale).as_text()
+        assert text.count("@jaxact_row_norm_grad(") == 1 and "stablehlo.while" not in text
 
 
 @pytest.mark.parametrize("norm", [jaxact.layer_norm, jaxact.rms_norm])

@@ -13,6 +13,7 @@ import pytest
 from harness import on_cpu, python
 
 import jaxact
+from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.lowering._native import library
 
 CASES = Path(__file__).with_name("native_cases.py")
@@ -57,9 +58,10 @@ def test_scratch_space_does_not_depend_on_the_instruction_set(monkeypatch):
 
     monkeypatch.setattr(library.Library, "scratch_bytes", on_every_library)
     rng = np.random.default_rng(7)
-    for _, fn, shapes in (case for _ in range(3) for case in native_cases.cases(rng)):
+    for fn, shapes, form, _ in (case for _ in range(3) for case in native_cases.cases(rng)):
         operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-        jax.jit(lambda *a, fn=fn: jax.vjp(fn, *a)[1](fn(*a))).lower(*operands)
+        with use_setting(Setting("auto", form, ignores_speed=True)):
+            jax.jit(lambda *a, fn=fn: jax.vjp(fn, *a)[1](fn(*a))).lower(*operands)
     assert set(sizes) == set(libraries[0].kernels)
     assert all(
         sizes[kernel]

@@ -105,10 +105,10 @@ REQUIRED = {
     "rms_norm_grad": 8,
     "rms_norm_tangent": 9,
 }
-# Those that take a bias or a parameter besides.
+# Those that take a bias, a scale and a shift besides.
+WITH_EPILOGUE = {"dense_data_grad", "conv_transpose", "planar_conv_transpose"}
+# Those that take a parameter besides.
 WITH_OPTIONAL = {
-    "dense_data_grad",
-    "conv_transpose",
     *(f"{name}_{mode}" for name in ("softmax", "log_softmax") for mode in ("grad", "tangent")),
     *(f"{name}_grad" for name, row in OPERATORS.items() if row.elementwise and row.operands[1:]),
 }
@@ -118,7 +118,7 @@ WITH_OPTIONAL = {
 def test_a_gradient_checks_its_operands(name, derivative_uses):
     operator, avals, setting, vmaps, params = derivative_uses[name]
     least = REQUIRED.get(name, 2)
-    most = least + (name in WITH_OPTIONAL)
+    most = least + (name in WITH_OPTIONAL) + 3 * (name in WITH_EPILOGUE)
 
     def evaluate(*avals):
         return operator.primitive.abstract_eval(*avals, setting=setting, vmaps=vmaps, **params)

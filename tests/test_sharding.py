@@ -13,6 +13,7 @@ from harness import (
     expected,
     floats,
     quick_jit,
+    setting_and_platform,
     with_gradients,
 )
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
@@ -20,6 +21,7 @@ from operators import OPERATORS, TYPICAL, Sample, values
 from references import normalization
 
 import jaxact
+from jaxact.lowering._core.setting import use_setting
 
 every_operator = pytest.mark.parametrize("sample", TYPICAL, ids=repr)
 either_mode = pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -80,11 +82,9 @@ def test_shard_map_in_half_precision_runs_the_native_kernels(sample):
     mapped = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
     program, arrays = with_gradients(mapped), sample.arrays("bfloat16")
     args = place(mesh, arrays, specs), cotangents(sample)
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), use_setting(setting_and_platform("native")[0]):
         _, text = assert_runs_without_gathering(program, args, expected(sample))
-    alone = jaxact.explain(with_gradients(sample), arrays, args[1], platform="cpu")
-    has_kernel = any(record.implementation == "native" for record in alone)
-    assert ('custom_call_target="jaxact' in text) == has_kernel
+    assert ('custom_call_target="jaxact' in text) == (sample.operator.name != "lp_pool")
 
 
 @pytest.mark.parametrize("sample", [s for s in TYPICAL if len(s.shapes[0]) > 1], ids=repr)

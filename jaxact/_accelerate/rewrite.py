@@ -35,7 +35,7 @@ _RULES: dict[Primitive, Callable[..., Array | None]] = {
     primitives.logistic_p: activations.elementary,
     primitives.tanh_p: activations.elementary,
 }
-_FINDERS = (chains.starting_at, norms.sums_at, norms.affine_at)
+_FINDERS = (chains.starting_at, norms.sums_at, norms.affine_at, windows.average_at)
 
 _Body: TypeAlias = Jaxpr | ClosedJaxpr
 

@@ -1,5 +1,6 @@
 """Restates lax's window reductions as jaxact's pools, where that is possible."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,16 +8,40 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
-from jaxact.primitives._pooling.functions import max_pool, sum_pool
+from jaxact._accelerate import fusions
+from jaxact._accelerate.fusions import Fusion
+from jaxact._accelerate.graph import Graph, is_plain
+from jaxact.primitives._pooling.functions import avg_pool, max_pool, sum_pool
 from jaxact.shapes._core.geometry import Pairs
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty, is_static, known_less
 
 
 def pooling(equation: JaxprEqn, x: Array, *_: Array) -> Array | None:
-    """A windowed maximum or sum as `max_pool` or `sum_pool`, whichever axes its windows span."""
-    params, pool = equation.params, _pool_of(equation)
+    """A windowed maximum or sum as `max_pool` or `sum_pool`."""
+    pool = _pool_of(equation)
+    return None if pool is None else _restated(equation, x, pool)
+
+
+def average_at(total: JaxprEqn, graph: Graph) -> Fusion | None:
+    """A windowed sum that is divided by the size of its window."""
+    if total.primitive is not primitives.reduce_window_sum_p or not is_plain(*total.outvars):
+        return None
+    division = graph.sole_reader(total.outvars[0])
+    if division is None or division.primitive is not primitives.div_p:
+        return None
+    divisor, taps = division.invars[1], math.prod(total.params["window_dimensions"])
+    if not isinstance(divisor, Literal) or divisor.val != taps:
+        return None
+    return fusions.ending_in(
+        [total, division], None, lambda read, _: _restated(total, read(total.invars[0]), avg_pool)
+    )
+
+
+def _restated(equation: JaxprEqn, x: Array, pool: Callable[..., Array]) -> Array | None:
+    """The equation as that pool, whichever axes its windows span."""
+    params = equation.params
     spread = params["base_dilation"]
-    if pool is None or any(d != 1 for d in spread) or not is_ordinary(equation, x.shape, spread):
+    if any(d != 1 for d in spread) or not is_ordinary(equation, x.shape, spread):
         return None
     window, stride, padding = (
         params[k] for k in ("window_dimensions", "window_strides", "padding")

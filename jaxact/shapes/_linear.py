@@ -245,7 +245,7 @@ def _result(
 ) -> tuple[Axis, ...]:
     """A product's axes. With groups, its channels follow the data's: no group reads another."""
     if (vectors["scale"] is None) != (vectors["shift"] is None):
-        raise TypeError(f"{name}: a scale needs a shift.")
+        raise ShapeError(f"{name}: a scale needs a shift.")
     given = {argument: vector for argument, vector in vectors.items() if vector is not None}
     for argument, vector in given.items():
         expect(name, argument, vector, (written.size,))

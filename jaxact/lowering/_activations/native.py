@@ -20,7 +20,7 @@ from jaxact.lowering._native.call import (
 from jaxact.shapes._core.operands import Shaped
 
 # On fewer values, a kernel saves less than XLA does by fusing the formula with its neighbours.
-_LEAST_VALUES = 2**13
+_LEAST_VALUES = 2**11
 
 
 def kernel_name(activation: Activation, options: Mapping[str, object]) -> str:

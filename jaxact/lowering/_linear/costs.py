@@ -23,6 +23,8 @@ _LEAST_ROWS = {"forward": 24, "data": 8, "kernel": 2}
 _LEAST_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**15, 2**9
 # XLA has loops of its own for a matrix with fewer columns.
 _LEAST_COLUMNS = 8
+# XLA adds the products with a vector in turn, so that a longer one's sum drifts by over 2e-5.
+_LONGEST_VECTOR = 2**14
 
 # The plane kernel moves each channel into a slab and back, which takes about as long as a few taps.
 _MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
@@ -41,6 +43,8 @@ def matrix_kernel_loses(
     role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
     read, written = _read_and_written(role, layer)
+    if role != "kernel" and written == 1 and read > _LONGEST_VECTOR:
+        return None
     if layer.is_matrix and min(read, written) == 1:
         return "XLA is faster with a vector"
     if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:

@@ -111,11 +111,12 @@ def _call(
     scratch_bytes = loaded.scratch_bytes(kernel, encoded, threads=os.cpu_count() or 1)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
-    handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*results, *scratch])
     # XLA may give axes of size 1 another place in the layout, and then copy the array.
-    squeezed = map(jnp.squeeze, operands)
-    outputs = handler(*squeezed, kernel=kernel, digest=library.source_digest(), **encoded)
-    return list(outputs[: len(results)])
+    squeezed = [jax.eval_shape(jnp.squeeze, result) for result in results]
+    handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*squeezed, *scratch])
+    digest = library.source_digest()
+    outputs = handler(*map(jnp.squeeze, operands), kernel=kernel, digest=digest, **encoded)
+    return [y.reshape(result.shape) for y, result in zip(outputs, results, strict=False)]
 
 
 def is_tiny(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:

@@ -1,10 +1,18 @@
 """The ways to compute each primitive of normalisation, in the order in which they are asked."""
 
 from jaxact.lowering._core.dispatch import Candidate
-from jaxact.lowering._normalization import closed_form, native, native_rows, portable, two_pass
+from jaxact.lowering._normalization import (
+    closed_form,
+    float64,
+    native,
+    native_rows,
+    portable,
+    two_pass,
+)
 
 MOMENTS = [
     native.MOMENTS,
+    float64.MOMENTS,
     two_pass.MOMENTS,
     Candidate("portable", portable.moments),
 ]
@@ -20,8 +28,10 @@ AFFINE_GRADIENT = [
 # Layer and RMS normalisation are fused operators, so their decomposition comes after these.
 ROW_NORM = [
     native_rows.VALUE,
+    float64.VALUE,
 ]
 ROW_NORM_GRADIENT = [
     native_rows.GRADIENT,
+    float64.GRADIENT,
     closed_form.GRADIENT,
 ]

@@ -17,6 +17,7 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.lowering._native.rows import row_attributes, row_length, unsupported_rows
+from jaxact.lowering._normalization import float64
 from jaxact.lowering._normalization.native import statistic_type
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, Coefficients, X, split_saved
 from jaxact.shapes._core.operands import Shaped
@@ -116,5 +117,10 @@ def _gradient_declines(
     return _declines(target, *rest[: -len(Coefficients._fields)], axes=axes, wanted=wanted)
 
 
+def _gradient_loses(target: Target, dy: Shaped, *_: Shaped, **__: object) -> str | None:
+    is_small = float64.loses(target, dy) is None
+    return "so few values do not repay a kernel's call" if is_small else None
+
+
 VALUE = native_candidate("row_kernel", _value, _value_declines, is_tiny)
-GRADIENT = native_candidate("row_kernel", _gradient, _gradient_declines, is_tiny)
+GRADIENT = native_candidate("row_kernel", _gradient, _gradient_declines, _gradient_loses)

@@ -35,7 +35,7 @@ struct Moments {
     const double shift = centered ? totals.a / n : 0;
     const double variance = std::max(totals.b / n - shift * shift, 0.0);
     const float middle = first + shift;
-    const double factor = prescale_for(std::max(std::sqrt(variance), least_spread), middle);
+    const double factor = prescale_for<double>(std::max(std::sqrt(variance), least_spread), middle);
     prescale[output] = factor;
     center[output] = middle;
     mean[output] = (first - middle + shift) * factor;

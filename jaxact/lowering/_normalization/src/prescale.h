@@ -9,13 +9,16 @@ namespace jaxact {
 
 // The inverse of the least power of two above `spread`, limited so that it is a normal float32 and
 // that its product with `center` is finite.
-inline double prescale_for(double spread, float center) {
-  constexpr double kHeadroom = 0x1p-120;
-  constexpr int64_t kMantissaBits = 52, kExponentMask = 0x7ff, kBias = 1023, kLargestExponent = 126;
-  const int64_t bits = bit_cast<int64_t>(std::max(spread, std::abs(center) * kHeadroom));
-  const int64_t above = (bits >> kMantissaBits & kExponentMask) - kBias + 1;
-  const int64_t exponent = std::clamp(above, -kLargestExponent, kLargestExponent);
-  return bit_cast<double>((kBias - exponent) << kMantissaBits);
+// `Real` is a double, or a vector of them.
+template <class Real>
+JAXACT_INLINE inline Real prescale_for(Real spread, Real center) {
+  using Bits = std::conditional_t<std::is_same_v<Real, double>, int64_t, decltype(spread < center)>;
+  constexpr double kHeadroom = 0x1p-120, kLeast = 0x1p-127, kLargest = 0x1p125;
+  constexpr int64_t kExponent = int64_t{0x7ff} << 52, kExponentOfHalf = int64_t{1022} << 52;
+  constexpr int64_t kExponentOfOne = int64_t{1023} << 52;
+  Real size = maximum(spread, maximum(center, -center) * kHeadroom);
+  size = size < kLargest ? maximum(size, Real{} + kLeast) : Real{} + kLargest;
+  return bit_cast<Real>(kExponentOfOne + kExponentOfHalf - (bit_cast<Bits>(size) & kExponent));
 }
 
 }  // namespace jaxact

@@ -7,75 +7,100 @@
 namespace jaxact {
 namespace {
 
+constexpr int kBatch = kLanes / 2;  // The rows whose statistics fill a vector of doubles.
+using Reals = Vector<double, kBatch>;
+
 // The sum of `x - origin` and of its square. As in moments.cc, doubles and an origin within the row
 // keep the variance from cancelling, overflowing or underflowing. Meanwhile fetches the row of y.
 template <bool Centered, class T>
-JAXACT_INLINE inline Totals sum_row(const T* x, Index length, double origin, T* y) {
-  auto add = [&](auto width, auto& sums, Index i) JAXACT_INLINE {
-    constexpr int N = decltype(width)::value;
-    auto d = Doubles<N>::from(load<N>(x + i));
+JAXACT_INLINE inline Totals sum_row(const T* x, const RowWalk& walk, float origin, T* y) {
+  Sums<kLanes> sums{};
+  walk.each([&](Index i, auto once) JAXACT_INLINE {
+    __builtin_prefetch(y + i, 1);
+    auto d = Doubles<kLanes>::from(once(load<kLanes>(x + i), origin));
     if constexpr (Centered) {
-      d = d - Doubles<N>::filled(origin);
+      d = d - Doubles<kLanes>::filled(origin);
       sums.a += d;
     }
     sums.b += d * d;
-  };
-  // Two sets of sums hide the latency of the additions.
-  Sums<kLanes> even{}, odd{};
-  Index i = 0;
-  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
-    for (Index k = i; k < i + 2 * kLanes; k += kLineFloats) __builtin_prefetch(y + k, 1);
-    add(Constant<kLanes>{}, even, i);
-    add(Constant<kLanes>{}, odd, i + kLanes);
-  }
-  if (i + kLanes <= length) {
-    add(Constant<kLanes>{}, even, i);
-    i += kLanes;
-  }
-  even.a += odd.a;
-  even.b += odd.b;
-  Totals totals = even.totals();
-  for_each_part(i, length, [&](auto width, Index at) JAXACT_INLINE {
-    Sums<decltype(width)::value> rest{};
-    add(width, rest, at);
-    totals += rest.totals();
   });
-  return totals;
+  return sums.totals();
 }
 
-template <bool Centered, class T>
-JAXACT_INLINE inline Standardizer measure(const T* x, Index length, double eps, T* y) {
-  const double origin = Centered ? load<1>(x)[0] : 0;
-  const Totals totals = sum_row<Centered>(x, length, origin, y);
-  const double inverse_length = 1.0 / length, shift = totals.a * inverse_length;
-  const double spread = std::sqrt(std::max(totals.b * inverse_length - shift * shift, 0.0) + eps);
-  const float center = origin + shift;
-  const double prescale = prescale_for(spread, center);
+// The standardizers of a batch of rows, from the totals of each.
+JAXACT_INLINE inline StandardizerOf<Floats<kBatch>> from_totals(Reals sum, Reals squares,
+                                                                Reals origin, Index length,
+                                                                double eps) {
+  auto rounded = [](Reals v) JAXACT_INLINE { return __builtin_convertvector(v, Floats<kBatch>); };
+  const double inverse_length = 1.0 / length;
+  const Reals shift = sum * inverse_length;
+  Reals spread = maximum(squares * inverse_length - shift * shift, Reals{}) + eps;
+  for (int i = 0; i < kBatch; ++i) spread[i] = std::sqrt(spread[i]);
+  const Reals center = __builtin_convertvector(rounded(origin + shift), Reals);
+  const Reals prescale = prescale_for(spread, center);
   // With eps = 0, a constant row has nothing to scale.
-  const double slope = spread == 0 ? 0 : 1 / (spread * prescale);
-  const double center_error = (origin - center + shift) * prescale;
-  return {
-      .prescale = static_cast<float>(prescale),
-      .center = center,
-      .slope = static_cast<float>(slope),
-      .intercept = static_cast<float>(-center_error * slope),
-  };
+  const Reals slope = spread == 0 ? Reals{} : 1 / (spread * prescale);
+  const Reals center_error = (origin - center + shift) * prescale;
+  return {rounded(prescale), rounded(center), rounded(slope), rounded(-center_error * slope)};
 }
 
+struct Parameters {
+  double eps;
+  const float *scale, *bias;
+};
+
+// Normalises up to kBatch rows.
 template <bool Centered, class T>
-JAXACT_INLINE inline Standardizer normalize(const T* x, Index length, double eps,
-                                            const float* scale, const float* bias, T* y) {
-  const Standardizer standardize = measure<Centered>(x, length, eps, y);
-  for_each_part(0, length, [&](auto width, Index i) JAXACT_INLINE {
-    constexpr int N = decltype(width)::value;
-    if constexpr (N == kLanes) __builtin_prefetch(x + length + i);
-    const Floats<N> scaled = standardize(load<N>(x + i)) * load<N>(scale + i);
-    if constexpr (Centered) {
-      store(y + i, scaled + load<N>(bias + i));
-    } else {
-      store(y + i, scaled);
-    }
-  });
+JAXACT_INLINE inline auto normalize(const T* x, Index count, const RowWalk& walk,
+                                    const Parameters p, T* y) {
+  const Index length = walk.length;
+  Reals sum{}, squares{}, origins{};
+  for (Index row = 0; row < count; ++row) {
+    const float origin = Centered ? load<1>(x + row * length)[0] : 0;
+    const Totals totals = sum_row<Centered>(x + row * length, walk, origin, y + row * length);
+    sum[row] = totals.a, squares[row] = totals.b, origins[row] = origin;
+  }
+  const auto all = from_totals(sum, squares, origins, length, p.eps);
+  for (Index row = 0; row < count; ++row, x += length, y += length) {
+    const Standardizer standardize{all.prescale[row], all.center[row], all.slope[row],
+                                   all.intercept[row]};
+    walk.each([&](Index i, auto) JAXACT_INLINE {
+      __builtin_prefetch(x + count * length + i);
+      const Floats<kLanes> scaled = standardize(load<kLanes>(x + i)) * load<kLanes>(p.scale + i);
+      if constexpr (Centered) {
+        store(y + i, scaled + load<kLanes>(p.bias + i));
+      } else {
+        store(y + i, scaled);
+      }
+    });
+  }
+  return all;
+}
+
+JAXACT_INLINE inline Floats<kLanes> join(Floats<kBatch> low, Floats<kBatch> high) {
+  Floats<kLanes> whole;
+  for (int i = 0; i < kBatch; ++i) whole[i] = low[i], whole[kBatch + i] = high[i];
+  return whole;
+}
+
+// The same for short rows, in place.
+template <bool Centered>
+Standardizers normalize(Columns& x, Index length, const Parameters p) {
+  const auto origin = Doubles<kLanes>::from(Centered ? x[0] : Floats<kLanes>{});
+  Sums<kLanes> sums{};
+  for (Index i = 0; i < length; ++i) {
+    const auto d = Doubles<kLanes>::from(x[i]) - origin;
+    if constexpr (Centered) sums.a += d;
+    sums.b += d * d;
+  }
+  const auto low = from_totals(sums.a.low, sums.b.low, origin.low, length, p.eps);
+  const auto high = from_totals(sums.a.high, sums.b.high, origin.high, length, p.eps);
+  const Standardizers standardize{join(low.prescale, high.prescale), join(low.center, high.center),
+                                  join(low.slope, high.slope), join(low.intercept, high.intercept)};
+  for (Index i = 0; i < length; ++i) {
+    const Floats<kLanes> scaled = standardize(x[i]) * p.scale[i];
+    x.set(i, Centered ? scaled + p.bias[i] : scaled);
+  }
   return standardize;
 }
 
@@ -92,15 +117,32 @@ void plan_rows(const RowShape& shape, bool save, Plan& plan) {
 
   plan.add_stage(task_count(shape.rows, shape.elements), [=](const Task& task) {
     const Range rows = task.share(shape.rows);
-    for (Index row = rows.start; row < rows.stop; ++row) {
-      const Standardizer standardizer =
-          normalize<Centered>(task[x] + row * length, length, *task[eps], task[scale],
-                              Centered ? task[bias] : nullptr, task[y] + row * length);
-      if (!save) continue;
-      task[prescale][row] = standardizer.prescale;
-      task[center][row] = standardizer.center;
-      task[slope][row] = standardizer.slope;
-      task[intercept][row] = standardizer.intercept;
+    const Parameters parameters{*task[eps], task[scale], Centered ? task[bias] : nullptr};
+    auto keep = [&](const auto& standardizers, Index row, Index count) {
+      for (Index i = 0; save && i < count; ++i) {
+        task[prescale][row + i] = standardizers.prescale[i];
+        task[center][row + i] = standardizers.center[i];
+        task[slope][row + i] = standardizers.slope[i];
+        task[intercept][row + i] = standardizers.intercept[i];
+      }
+    };
+    if (length < kShortRow) {
+      Columns columns;
+      for (Index row = rows.start; row < rows.stop; row += kLanes) {
+        const Index count = std::min<Index>(kLanes, rows.stop - row);
+        columns.read(task[x] + row * length, count, length);
+        keep(normalize<Centered>(columns, length, parameters), row, count);
+        columns.write(task[y] + row * length, count, length);
+      }
+      return;
+    }
+    // A batch stays in the L1 cache, together with its results and the next one.
+    constexpr Index kCachedValues = 2048;
+    const Index batch = std::clamp<Index>(kCachedValues / length, 1, kBatch);
+    const RowWalk walk(length);
+    for (Index row = rows.start; row < rows.stop; row += batch) {
+      const Index count = std::min(batch, rows.stop - row), at = row * length;
+      keep(normalize<Centered>(task[x] + at, count, walk, parameters, task[y] + at), row, count);
     }
   });
 }

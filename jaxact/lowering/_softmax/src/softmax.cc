@@ -1,5 +1,6 @@
 // Softmax and log-softmax along any axis, and their gradients: which walk serves which layout.
 
+#include "_native/src/short_rows.h"
 #include "formulas.h"
 
 namespace jaxact {
@@ -22,28 +23,18 @@ struct Arrays {
 // A longer row has enough vectors to repay reducing across their lanes.
 constexpr Index kLongestShortRow = 64;
 
-// Transposes short rows into columns, kLanes of them at a time.
 template <class T, int K, class Op>
 void run_short_rows(const Op& op, Arrays<T, K> data, Index rows, Index length) {
-  constexpr Index kSize = kLongestShortRow * kLanes;
-  float columns[K + 1][kSize], wide[kSize] = {};
+  ShortRows<kLongestShortRow> columns[K], result;
   const float* operands[K];
   for (Index row = 0; row < rows; row += kLanes, data = data + kLanes * length) {
     const Index count = std::min<Index>(kLanes, rows - row);
     for (int k = 0; k < K; ++k) {
-      const float* from = wide;
-      if constexpr (std::is_same_v<T, float>) from = count == kLanes ? data.operands[k] : wide;
-      if (from == wide) convert(data.operands[k], count * length, wide);
-      transpose_matrix(from, kLanes, length, length, columns[k], kLanes);
-      operands[k] = columns[k];
+      columns[k].read(data.operands[k], count, length);
+      operands[k] = columns[k].values;
     }
-    op(Columns{length, kLanes}, operands, columns[K]);
-    if constexpr (std::is_same_v<T, float>) {
-      transpose_matrix(columns[K], length, count, kLanes, data.result, length);
-    } else {
-      transpose_matrix(columns[K], length, count, kLanes, wide, length);
-      convert(wide, count * length, data.result);
-    }
+    op(Columns{length, kLanes}, operands, result.values);
+    result.write(data.result, count, length);
   }
 }
 
