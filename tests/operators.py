@@ -111,10 +111,11 @@ def _formula(name):
 
 
 def _activation(name, record):
-    calls, operands, bad_calls = [call((4, 5))], (record.argument,), []
+    calls, operands, bad_calls, typical_calls = [call((4, 5))], (record.argument,), [], []
     positive = operands if record.limits.left_value is None else ()
     if record.parameter:
-        calls = [call((4, 3), (3,)), call((2, 3, 2), (3, 1)), call((3,), ()), *calls]
+        # Only the parameter's default value has a kernel.
+        calls, typical_calls = [call((4, 3), (3,)), call((2, 3, 2), (3, 1)), call((3,), ())], calls
         operands, positive = (*operands, record.parameter.name), (record.parameter.name,)
         message = rf"{record.parameter.name} has shape \(4,\).*\(4, 3\)"
         bad_calls = [(ShapeError, message, call((4, 3), (4,)))]
@@ -128,6 +129,7 @@ def _activation(name, record):
         reference,
         calls,
         bad_calls,
+        typical_calls,
         operands=operands,
         positive=positive,
         keeps_integers=record.keeps_integers,

@@ -70,6 +70,7 @@ ACTIVATIONS = {
     "log_softmax over all axes": partial(jax.nn.log_softmax, axis=None),
     "sigmoid of glu": partial(jax.nn.glu, axis=0),
     "gelu": jax.nn.gelu,
+    "gelu by erf": partial(jax.nn.gelu, approximate=False),
 }
 
 

@@ -11,6 +11,7 @@ from harness import assert_close, quick_jit, uses_of
 from jax import lax
 
 from jaxact import accelerate
+from jaxact.primitives._activations.registry import REPLACEMENTS
 
 RNG = np.random.default_rng(0)
 X, KERNEL, VECTOR, LARGE = (
@@ -82,6 +83,12 @@ def test_chains(name):
     fn, expected = CHAINS[name]
     assert calls(fn, X, KERNEL, VECTOR) == expected
     assert_same(fn, X, KERNEL, VECTOR)
+
+
+@pytest.mark.parametrize("name", sorted(set(REPLACEMENTS) - {"leaky_relu", "elu", "celu"}))
+def test_every_activation_without_a_parameter_joins_a_convolution(name):
+    (call,) = calls(lambda x, k: getattr(jax.nn, name)(conv(x, k)), X, KERNEL)
+    assert call == f"conv {REPLACEMENTS[name].__name__}"
 
 
 def test_half_precision_keeps_each_of_its_roundings():

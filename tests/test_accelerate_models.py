@@ -58,7 +58,7 @@ def unet(layers, x, norm, pools):
 
 
 SWAPS = {
-    mobilenet: {"conv", "relu6", "hard_swish", "sigmoid", "sum_pool"},
+    mobilenet: {"conv", "relu6", "hard_swish", "sigmoid", "avg_pool"},
     unet: {"conv", "conv_transpose", "relu", "elu", "max_pool"},
 }
 # Each convolution: whether it is transposed, in and out channels, window, groups.
@@ -219,6 +219,8 @@ def test_outputs_gradients_and_state(library, architecture, transform):
     run, other = (inside, outside) if architecture is mobilenet else (outside, inside)
     chex.assert_trees_all_close(train(run, params), expected, rtol=1e-4, atol=1e-5)
     program, swaps = str(jax.make_jaxpr(other)(params, BATCHES)), SWAPS[architecture]
+    if library is in_equinox:  # It transposes a window's sum before it divides.
+        swaps = {name.replace("avg_pool", "sum_pool") for name in swaps}
     assert all(re.search(rf"jaxact_{name}\[|activation={name}\b", program) for name in swaps)
     assert "conv_general_dilated" not in program and "reduce_window" not in program
 

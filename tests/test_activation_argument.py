@@ -1,5 +1,6 @@
 """`activation=` gives the two calls in turn, with one rounding less."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -18,8 +19,8 @@ FIRST_SAMPLES = [OPERATORS[name].samples[0] for name in NAMES]
 
 
 def fused(sample, activation):
-    function = partial(sample.operator.function, **sample.options, activation=activation)
-    return lambda *arrays: jax.tree.leaves(function(*arrays))[:1]
+    call = dataclasses.replace(sample, options={**sample.options, "activation": activation})
+    return lambda *arrays: call(*arrays)[:1]
 
 
 def in_turn(sample, activation):

@@ -146,7 +146,7 @@ def test_explain_follows_a_decomposition():
     def forms(axis):
         return [
             (r.operator, r.form)
-            for r in jaxact.explain(lambda x: jaxact.layer_norm(x, axis=axis), np.tile(X, 4))
+            for r in jaxact.explain(lambda x: jaxact.layer_norm(x, axis=axis), np.tile(X, 64))
         ]
 
     assert forms(-1) == [("jaxact_layer_norm", "row_kernel")]

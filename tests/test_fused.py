@@ -182,7 +182,7 @@ def test_the_backward_pass_keeps_x_and_four_numbers_a_row():
 
 
 def test_per_example_gradients_do_not_call_the_kernel_once_for_each():
-    x, scale = np.ones((64, 8), np.float32), np.ones(8, np.float32)
+    x, scale = np.ones((256, 8), np.float32), np.ones(8, np.float32)
     for argument in 0, 1:
         fn = jax.vmap(jax.grad(summed(jaxact.rms_norm), argument), (0, None))
         with on_cpu():

@@ -38,9 +38,12 @@ _WITH_AXIS = {
 
 
 _ELEMENTARY = {primitives.logistic_p: "sigmoid", primitives.tanh_p: "tanh"}
-_FOLLOWING = {
-    own.declaration.replaces: own for own in FOLLOWING.values() if own.declaration.replaces
-}
+
+
+def _namesake(equation: JaxprEqn) -> Following | None:
+    """The elementwise activation that replaces calls with this one's name."""
+    name = _compat.call_name(equation) or ""
+    return next((own for own in FOLLOWING.values() if own.declaration.replaces == name), None)
 
 
 def _pair(equation: JaxprEqn) -> _Pair | None:
@@ -65,15 +68,15 @@ def may_follow(equation: JaxprEqn) -> bool:
     """Whether `following` is worth asking."""
     if equation.primitive in _ELEMENTARY:
         return equation.params["accuracy"] is None
-    return len(equation.invars) == 1 and _compat.call_name(equation) in _FOLLOWING
+    return len(equation.invars) == 1 and _namesake(equation) is not None
 
 
 def following(equation: JaxprEqn) -> Following | None:
     """The equation's activation, in the form that another operator takes."""
     if equation.primitive in _ELEMENTARY:
         return FOLLOWING[_ELEMENTARY[equation.primitive]]
-    name = _compat.call_name(equation) or ""
-    return _FOLLOWING[name] if _is_call_of(getattr(jax.nn, name), equation) else None
+    theirs = getattr(jax.nn, _compat.call_name(equation) or "")
+    return _namesake(equation) if _is_call_of(theirs, equation) else None
 
 
 def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxact import _compat
 from jaxact.primitives._core.reduced import is_reduced
 from jaxact.shapes._core.sizes import is_empty, is_static
 
@@ -31,6 +32,15 @@ class Graph:
         """The equation that reads a variable, if nothing else needs it."""
         readers = self.readers.get(variable, [])
         return readers[0] if len(readers) == 1 and variable not in self.results else None
+
+    def is_constant(self, atom: Any, value: Any) -> bool:
+        """Whether it is a literal of that value, which `shard_map` may have cast to its axes."""
+        if isinstance(atom, Literal):
+            return np.array_equal(atom.val, value)
+        cast = self.producers.get(atom)
+        if cast is None or cast.primitive.name not in _compat.CASTS_TO_VARYING:
+            return False
+        return self.is_constant(cast.invars[0], value)
 
 
 def is_plain(*atoms: Any) -> bool:

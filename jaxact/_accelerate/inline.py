@@ -1,7 +1,7 @@
 """Finds `jax.nn.gelu`, which traces to its bare arithmetic and not to a named call."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -47,7 +47,7 @@ def _as_gelu(last: JaxprEqn, graph: Graph) -> tuple[JaxprEqn, list[JaxprEqn]]:
     """The stand-in and the equations that it replaces, or else `last` and none."""
     result: Any = last.outvars[0]
     for approximate in (True, False):
-        matcher = _Matcher(_pattern(approximate, result.aval.dtype), graph.producers)
+        matcher = _Matcher(_pattern(approximate, result.aval.dtype), graph)
         if matcher.matches_result(result):
             gelu = StandIn(FOLLOWING["gelu"]._replace(options=(("approximate", approximate),)))
             return last.replace(primitive=gelu, invars=[matcher.x], params={}), matcher.equations
@@ -63,10 +63,11 @@ def _pattern(approximate: bool, dtype: np.dtype) -> Jaxpr:
 class _Matcher:
     """Compares the expression of a variable with that of a pattern, which has one input."""
 
-    def __init__(self, pattern: Jaxpr, producers: Mapping[Var, JaxprEqn]) -> None:
-        self._result = pattern.outvars[0]
+    def __init__(self, pattern: Jaxpr, graph: Graph) -> None:
+        # The erf form ends in a copy, which can stay where it is.
+        self._result = [e for e in pattern.eqns if e.primitive is primitives.mul_p][-1].outvars[0]
         self._steps = {equation.outvars[0]: equation for equation in pattern.eqns}
-        self._producers = producers
+        self._graph = graph
         self.x: Any = None
         self.equations: list[JaxprEqn] = []
 
@@ -74,17 +75,17 @@ class _Matcher:
         return self._matches(self._result, result) and self.x.aval == result.aval
 
     def _matches(self, wanted: Any, found: Any) -> bool:
-        if isinstance(wanted, Literal) or isinstance(found, Literal):
-            both = isinstance(wanted, Literal) and isinstance(found, Literal)
-            return both and np.array_equal(wanted.val, found.val)
+        if isinstance(wanted, Literal):
+            return self._graph.is_constant(found, wanted.val)
+        if isinstance(found, Literal):
+            return False
         if wanted not in self._steps:
             self.x = self.x or found
             return found is self.x
-        step, equation = self._steps[wanted], self._producers.get(found)
-        if equation is None or (equation.primitive, equation.params) != (
-            step.primitive,
-            step.params,
-        ):
+        step, equation = self._steps[wanted], self._graph.producers.get(found)
+        if equation is None or equation.primitive is not step.primitive:
+            return False
+        if equation.params != step.params:
             return False
         self.equations.append(equation)
         return all(map(self._matches, step.invars, equation.invars))

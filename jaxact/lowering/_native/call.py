@@ -111,12 +111,19 @@ def _call(
     scratch_bytes = loaded.scratch_bytes(kernel, encoded, threads=os.cpu_count() or 1)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
-    # XLA may give axes of size 1 another place in the layout, and then copy the array.
-    squeezed = [jax.eval_shape(jnp.squeeze, result) for result in results]
+    squeezed = [jax.eval_shape(_squeeze, result) for result in results]
     handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*squeezed, *scratch])
     digest = library.source_digest()
-    outputs = handler(*map(jnp.squeeze, operands), kernel=kernel, digest=digest, **encoded)
+    outputs = handler(*map(_squeeze, operands), kernel=kernel, digest=digest, **encoded)
     return [y.reshape(result.shape) for y, result in zip(outputs, results, strict=False)]
+
+
+def _squeeze(x: Array) -> Array:
+    """XLA may give inner axes of size 1 another place in the layout, and then copy the array.
+
+    A batch of 1 stays, since a reshape keeps the next operation from working in place.
+    """
+    return jnp.squeeze(x, [axis for axis in range(1, x.ndim) if x.shape[axis] == 1])
 
 
 def is_tiny(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:

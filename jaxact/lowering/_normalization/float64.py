@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank
-from jaxact.lowering._core.dispatch import CPU, Candidate, Target
+from jaxact.lowering._core.dispatch import CPU, Candidate, Target, overruled
 from jaxact.lowering._normalization import closed_form
 from jaxact.lowering._normalization.operands import Moments
 from jaxact.lowering._normalization.portable import prescale_for
@@ -84,6 +84,8 @@ def _row_norm(
 
 
 def _declines(target: Target, x: Shaped, *rest: Shaped, **_: object) -> str | None:
+    if target.setting.implementation != "auto":
+        return overruled(target)
     if rest[-1].dtype == np.bool_:
         return "it takes no mask"
     return "float64 has no wider type" if x.dtype == np.float64 else None
