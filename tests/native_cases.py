@@ -96,7 +96,7 @@ def pool(rng, op, rank=None, channels=None):
 def wide_layer(rng):
     """Enough channels for the kernels to pack x, and enough panels to use each as it is packed."""
     side = rng.integers(1, 4)
-    kernel = (side, side, rng.choice([256, 272]), rng.choice([260, 513]))
+    kernel = (side, side, rng.choice([197, 256, 272, 333]), rng.choice([260, 513]))
     return partial(jaxact.conv, padding="SAME"), [(2, *rng.integers(2, 20, 2), kernel[2]), kernel]
 
 
@@ -158,6 +158,9 @@ def cases(rng):
         (partial(jaxact.softmax, axis=1), [(*data[:2], channels())]),
         (partial(jaxact.log_softmax, axis=(1, 2)), [(*data[:3], channels())]),
         (partial(jaxact.log_softmax, axis=1), [(rows, rng.integers(2, 40), channels())]),
+        # Slabs that are taken in stages.
+        (partial(jaxact.softmax, axis=1), [(2, rng.integers(8200, 9000), 15 + channels())]),
+        (partial(jaxact.log_softmax, axis=0), [(rng.integers(128, 200), rng.integers(1024, 1100))]),
         (partial(jaxact.log_softmax, temperature=2.0), [row]),
         (
             partial(

@@ -41,6 +41,8 @@ def compiled_step(fn, *shapes):
     [
         (jaxact.softmax, [(8,)], [(64, 8)]),
         (jaxact.layer_norm, [(16,)], [(64, 16)]),
+        (partial(jaxact.max_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
+        (partial(jaxact.avg_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
         (jaxact.dense, [(32, 4), (4, 4)], [(320, 40), (40, 40)]),
     ],
 )

@@ -17,6 +17,7 @@ from jaxact.primitives._linear import operators
 from jaxact.testing import assert_implementations_agree
 
 X = np.float32(values((4, 6, 2)))
+WIDE = np.tile(X, 128)  # Enough work for a kernel, on each of four devices too.
 CONV_KERNELS = [
     f"{name}_kernel" for name in ("plane", "depthwise", "bfloat16", "winograd", "matrix")
 ]
@@ -57,15 +58,15 @@ def test_settings(setting, on_cpu, on_gpu):
             "ROCm": on_gpu,
             "tpu": "portable",
         }.items():
-            assert choices(pool, X, platform=platform) == [("jaxact_max_pool", name)]
+            assert choices(pool, WIDE, platform=platform) == [("jaxact_max_pool", name)]
 
 
 def test_explain_defaults_to_the_platform_that_would_run(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert choices(pool, X, platform=None) == [("jaxact_max_pool", "native")]
+    assert choices(pool, WIDE, platform=None) == [("jaxact_max_pool", "native")]
     with jax.default_device(None):
-        assert choices(pool, X, platform=None) == [("jaxact_max_pool", "gpu")]
-        committed = jax.device_put(X, jax.devices("cpu")[0])
+        assert choices(pool, WIDE, platform=None) == [("jaxact_max_pool", "gpu")]
+        committed = jax.device_put(WIDE, jax.devices("cpu")[0])
         assert choices(pool, committed, platform=None) == [("jaxact_max_pool", "native")]
 
 
@@ -79,18 +80,18 @@ def test_unknown_names():
 def test_the_setting_nests_and_is_in_jit_s_cache_key():
     jitted = jax.jit(pool)
     with jaxact.implementation("portable"):
-        assert not calls_a_kernel(jitted.lower(X))
+        assert not calls_a_kernel(jitted.lower(WIDE))
         with jaxact.implementation("auto"):
-            assert calls_a_kernel(jitted.lower(X))
-        assert not calls_a_kernel(jitted.lower(X))
-    assert calls_a_kernel(jitted.lower(X))
+            assert calls_a_kernel(jitted.lower(WIDE))
+        assert not calls_a_kernel(jitted.lower(WIDE))
+    assert calls_a_kernel(jitted.lower(WIDE))
 
 
 def test_the_setting_is_thread_local():
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
-        before = executor.submit(choices, pool, X).result()
+        before = executor.submit(choices, pool, WIDE).result()
         with jaxact.implementation("decomposed" if before[0][1] == "portable" else "portable"):
-            assert executor.submit(choices, pool, X).result() == before != choices(pool, X)
+            assert executor.submit(choices, pool, WIDE).result() == before != choices(pool, WIDE)
 
 
 @pytest.mark.parametrize("sample", TYPICAL, ids=repr)
@@ -171,8 +172,8 @@ def test_explain_looks_into_control_flow_and_gradients():
         x = jax.lax.scan(lambda x, _: (jax.checkpoint(jaxact.relu)(x), None), x, length=2)[0]
         return jax.lax.cond(x[0, 0, 0] > 0, pool, lambda x: x[:, :3], x).sum()
 
-    assert choices(model, X) == [("jaxact_relu", "cpu"), ("jaxact_max_pool", "native")]
-    assert ("jaxact_max_pool_grad", "native") in choices(jax.grad(model), X)
+    assert choices(model, WIDE) == [("jaxact_relu", "cpu"), ("jaxact_max_pool", "native")]
+    assert ("jaxact_max_pool_grad", "native") in choices(jax.grad(model), WIDE)
 
 
 def test_explain_takes_any_argument():
@@ -195,12 +196,12 @@ def test_explain_agrees_with_the_program(sample):
 
 def test_one_function_run_exported_and_sharded_in_turn():
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
-    jitted, sharded = jax.jit(pool), jax.device_put(X, NamedSharding(mesh, P("batch")))
+    jitted, sharded = jax.jit(pool), jax.device_put(WIDE, NamedSharding(mesh, P("batch")))
     manual = jax.shard_map(jitted, mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
     for _ in range(2):
-        assert calls_a_kernel(jitted.lower(X))
+        assert calls_a_kernel(jitted.lower(WIDE))
         assert not calls_a_kernel(jitted.lower(sharded))
-        assert "custom_call" not in jax.export.export(jitted, platforms=["cpu"])(X).mlir_module()
+        assert "custom_call" not in jax.export.export(jitted, platforms=["cpu"])(WIDE).mlir_module()
         assert calls_a_kernel(jax.jit(manual).lower(sharded))
     assert "shard_map" in jaxact.explain(jitted, sharded, platform="cpu")[0].declined["native"]
     assert choices(manual, sharded) == [("jaxact_max_pool", "native")]
@@ -209,7 +210,7 @@ def test_one_function_run_exported_and_sharded_in_turn():
 def test_without_kernels_explain_says_why(monkeypatch):
     monkeypatch.setattr(library, "status", lambda: library.Status(problem="they were not built"))
     assert not jaxact.load_native()
-    (record,) = jaxact.explain(pool, X[:1], platform="cpu")
+    (record,) = jaxact.explain(pool, WIDE[:1], platform="cpu")
     assert (record.implementation, record.declined) == ("cpu", {"native": "they were not built"})
 
 

@@ -72,6 +72,30 @@ def test_error_bounds_along_any_axes(axis):
     assert_within_bounds(truth, actual, np.float32)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_error_bounds_down_a_large_slab(dtype):
+    x, direction = sample(1001, dtype, repeats=25)
+    actual = run("native", partial(both, axis=0, temperature=0.7), x.T, direction.T, jit=jax.jit)
+    assert x.size > 2**17
+    assert_within_bounds(Truth(x, direction, 0.7), jax.tree.map(np.transpose, actual), dtype)
+
+
+def test_special_rows_down_a_large_slab():
+    x, direction = np.random.default_rng(0).standard_normal((2, 7000, 21), np.float32)
+    x[:, 0], x[5, 1], x[6000, 17], x[[3, 5000], 19], x[1:, 20] = (
+        -np.inf,
+        -np.inf,
+        np.nan,
+        np.inf,
+        -90,
+    )
+    actual, expected = (
+        run(name, partial(both, axis=0), x, direction) for name in ("native", "portable")
+    )
+    for got, want in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
 def test_error_bounds_with_a_traced_temperature():
     x, direction, truth = case(100, np.float32, 0.375)
     temperature = np.full((len(x), 1), 0.375, np.float32)

@@ -29,8 +29,8 @@ _LONGEST_VECTOR = 2**14
 # The plane kernel moves each channel into a slab and back, which takes about as long as a few taps.
 _MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
 _LEAST_PLANE_ROWS = 256
-# A smaller channels-first image is better transposed, if its channels then fill a vector.
-_LEAST_PLANAR_PIXELS = 512
+# A channels-first image of fewer vectors is better transposed, if its channels then fill a vector.
+_LEAST_PLANAR_VECTORS = 32
 
 
 def _read_and_written(role: Role, layer: Layer) -> tuple[int, int]:
@@ -49,6 +49,8 @@ def matrix_kernel_loses(
         return "XLA is faster with a vector"
     if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:
         return "XLA is faster with so thin a matrix"
+    if layer.geometry.rank == 0 and role != "kernel" and read < _LEAST_COLUMNS:
+        return "XLA is faster with such short sums"
     if layer.geometry.rank > 0:
         products = math.prod(layer.geometry.outputs) * layer.geometry.taps * read * written
         is_tiny = role == "forward" and layer.groups == 1 and products < _LEAST_CONVOLVED_PRODUCTS
@@ -67,7 +69,8 @@ def plane_kernel_loses(
     if geometry.rank == 0:
         is_large = math.prod(data.shape[:-1]) >= _LEAST_PLANE_ROWS
     elif layer.channels_first and written >= lanes:
-        is_large = fills_vectors(geometry) and math.prod(geometry.outputs) >= _LEAST_PLANAR_PIXELS
+        vectors = math.prod(geometry.outputs) // lanes
+        is_large = fills_vectors(geometry) and vectors >= _LEAST_PLANAR_VECTORS
     else:
         is_large = fills_vectors(geometry)
     if not is_large:

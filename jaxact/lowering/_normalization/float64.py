@@ -97,6 +97,16 @@ def loses(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:
     return None if is_tiny else "on so many values, float64 costs more than further loops"
 
 
+def gradient_loses(
+    target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
+) -> str | None:
+    """A single row has no sums over the rows, which are what the kernel saves."""
+    is_one_row = math.prod(reduced_shape(dy.shape, axes)) == 1
+    return None if is_one_row else loses(target, dy)
+
+
 MOMENTS = Candidate("float64", _moments, CPU, _declines, loses, niche=True)
 VALUE = Candidate("float64", _row_norm, CPU, _declines, loses, niche=True)
-GRADIENT = closed_form.GRADIENT._replace(name="few_loops", platforms=CPU, loses=loses, niche=True)
+GRADIENT = closed_form.GRADIENT._replace(
+    name="few_loops", platforms=CPU, loses=gradient_loses, niche=True
+)

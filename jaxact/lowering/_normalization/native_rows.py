@@ -117,9 +117,11 @@ def _gradient_declines(
     return _declines(target, *rest[: -len(Coefficients._fields)], axes=axes, wanted=wanted)
 
 
-def _gradient_loses(target: Target, dy: Shaped, *_: Shaped, **__: object) -> str | None:
-    is_small = float64.loses(target, dy) is None
-    return "so few values do not repay a kernel's call" if is_small else None
+def _gradient_loses(
+    target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
+) -> str | None:
+    is_small = float64.gradient_loses(target, dy, axes=axes) is None
+    return "so few values or rows do not repay a kernel's call" if is_small else None
 
 
 VALUE = native_candidate("row_kernel", _value, _value_declines, is_tiny)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxact.lowering._core.dispatch import CPU, Candidate, Target
-from jaxact.lowering._pooling import portable
+from jaxact.lowering._pooling import costs, portable
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 
@@ -21,4 +21,4 @@ def _declines(target: Target, x: Shaped, **_: object) -> str | None:
     return None if portable.is_rescued(x) else f"a sum of {x.dtype} is taken only once"
 
 
-SUM = Candidate("lazy_rescue", _sum_pool, CPU, _declines)
+SUM = Candidate("lazy_rescue", _sum_pool, CPU, _declines, costs.is_tiny)

@@ -1,12 +1,13 @@
 """Max and sum pooling through the kernels."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxact.lowering._core.dispatch import Candidate, Declines, Formula, Target
+from jaxact.lowering._core.dispatch import Candidate, Declines, Formula, Target, accepts_all
 from jaxact.lowering._native.call import (
     Attribute,
     call_kernel,
@@ -15,15 +16,15 @@ from jaxact.lowering._native.call import (
     native_candidate,
     unsupported_type,
 )
-from jaxact.lowering._native.planes import fills_vectors, unsupported_planes
+from jaxact.lowering._native.planes import unsupported_planes
 from jaxact.lowering._native.windows import unsupported_window, window_attributes
+from jaxact.lowering._pooling import costs
 from jaxact.lowering._pooling.divisors import divisors
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 
 # The kernel adds a window's taps in long runs, where XLA sums a tile as a tree.
 _MOST_TAPS_IN_TURN = 1024
-_FEW_CHANNELS = 7
 
 
 def _attributes(data: Array, geometry: Geometry) -> dict[str, Attribute]:
@@ -101,15 +102,7 @@ def _sum_declines(
     return _declines(target, x, geometry=geometry)
 
 
-def _planes_lose(
-    target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object
-) -> str | None:
-    if x.shape[-1] > _FEW_CHANNELS:
-        return "there are enough channels to fill the vectors"
-    return None if fills_vectors(geometry) else "the image is too small to fill the vectors"
-
-
-def _candidates(run: Formula, declines: Declines) -> list[Candidate]:
+def _candidates(run: Formula, declines: Declines, loses: Declines = accepts_all) -> list[Candidate]:
     """The kernel whose vectors run along the image, and the one whose vectors hold channels."""
 
     def planes_decline(
@@ -118,16 +111,23 @@ def _candidates(run: Formula, declines: Declines) -> list[Candidate]:
         reason = declines(target, x, *rest, geometry=geometry, **params)
         return reason or unsupported_planes(geometry, x.shape[-1])
 
+    def window_loses(target: Target, *operands: Shaped, **params: Any) -> str | None:
+        return loses(target, *operands, **params) or costs.is_short(target, *operands, **params)
+
+    def planes_lose(target: Target, *operands: Shaped, **params: Any) -> str | None:
+        reason = window_loses(target, *operands, **params)
+        return reason or costs.planes_lose(target, *operands, **params)
+
     return [
         native_candidate(
-            "plane_kernel", partial(run, "plane_"), planes_decline, _planes_lose, niche=True
+            "plane_kernel", partial(run, "plane_"), planes_decline, planes_lose, niche=True
         ),
-        native_candidate("window_kernel", partial(run, ""), declines),
+        native_candidate("window_kernel", partial(run, ""), declines, window_loses),
     ]
 
 
-MAX = _candidates(_max, _declines)
+MAX = _candidates(_max, _declines, costs.is_tiny)
 ARGMAX = _candidates(_argmax, _declines)
 MAX_GRADIENT = _candidates(_max_gradient, _declines)
-SUM = _candidates(_sum, _sum_declines)
+SUM = _candidates(_sum, _sum_declines, costs.is_tiny)
 SUM_GRADIENT = _candidates(_sum_gradient, _declines)

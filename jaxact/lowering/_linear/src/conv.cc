@@ -120,8 +120,14 @@ Index pixels_per_block(const Layer& layer) {
   constexpr Index kCachedWeights = 65536, kCachedInputs = 32768;
   // Fewer tiles would not repay listing a block's terms, and more gain nothing.
   constexpr Index kLeastTiles = 8, kMostTiles = 32;
-  if (layer.weights > kCachedWeights) return Block::kMostPixels;
-  return std::clamp(kCachedInputs / layer.src_channels / kRows, kLeastTiles, kMostTiles) * kRows;
+  const Index tiles =
+      std::clamp(kCachedInputs / layer.src_channels / kRows, kLeastTiles, kMostTiles);
+  // With short sums, writing the outputs is most of the work, so they are to stay in the cache too.
+  constexpr Index kShortSum = 64;
+  if (layer.depth <= kShortSum && layer.weights <= 2 * kCachedWeights) {
+    return std::clamp<Index>(kCachedInputs / layer.dst_channels / kRows, 2, tiles) * kRows;
+  }
+  return layer.weights > kCachedWeights ? Block::kMostPixels : tiles * kRows;
 }
 
 // Each output of a narrow product has to add up its lanes, which a short sum does not repay.

@@ -16,6 +16,8 @@ constexpr Index kPackedFloats = 4608, kLeastPixels = Block::kMostPixels / 2;
 constexpr Index kPixels = std::clamp(kPackedFloats / kColumns, kLeastPixels, Block::kMostPixels);
 // So many rows of x are packed at a time, which then stay in the L2 cache.
 constexpr Index kSliceRows = 192;
+// A slice may meet two taps, and each then ends in a part of a line.
+constexpr Index kSliceLines = kSliceRows / kLineFloats + 2;
 constexpr Index kPitch = kPixels + 1;  // Odd, so that packed lines spread over the cache's sets.
 
 // A rectangle of the gradient: a range of rows, by a range of one group's panels.
@@ -43,7 +45,8 @@ struct RowLists {
 // The pixels of a wide x are so far apart that they crowd into a few sets of the cache.
 bool crowds_the_cache(const Layer& layer) {
   constexpr Index kWideChannels = 256;
-  return layer.in % kLineFloats == 0 && layer.src_channels >= kWideChannels;
+  return layer.in >= kSliceRows ||
+         (layer.in % kLineFloats == 0 && layer.src_channels >= kWideChannels);
 }
 
 // A term is a pixel or, in bfloat16, two of them.
@@ -63,18 +66,36 @@ JAXACT_INLINE inline void pack_term(const Bf16* data, const Index* offsets, Inde
   pair_up(data + offsets[2 * term], second, channels, to);
 }
 
-// Copies x as [line of rows][term][row], and points `sources` at the copy.
+// Copies x as [line of rows][term][row], and points `sources` at the copy. The rows of a line are
+// adjacent in x, so a line ends early where a tap's channels do.
 template <class T>
 void pack_x(const T* x, const Block& block, List<Index>& sources, float* to) {
-  const Index lines = sources.size() / kLineFloats;
-  for (Index term = 0; term < term_count<T>(block); ++term) {
-    for (Index line = 0; line < lines; ++line) {
-      pack_term(x + sources[line * kLineFloats], block.sources, block.pixels, term, kLineFloats,
-                to + (line * kPitch + term) * kLineFloats);
+  struct Line {
+    Index source, rows;
+  };
+  Line lines[kSliceLines];
+  Index count = 0;
+  for (Index& source : sources) {
+    const Line* last = count > 0 ? &lines[count - 1] : nullptr;
+    if (!last || last->rows == kLineFloats || source != last->source + last->rows) {
+      require(count < kSliceLines, "a slice has too many lines");
+      lines[count++] = {source, 0};
     }
+    source = (count - 1) * kPitch * kLineFloats + lines[count - 1].rows++;
   }
-  for (Index row = 0; row < lines * kLineFloats; ++row) {
-    sources[row] = row / kLineFloats * kPitch * kLineFloats + row % kLineFloats;
+  constexpr Index kPixelsAhead = 6, kPixelsPerTerm = sizeof(float) / sizeof(T);
+  for (Index term = 0; term < term_count<T>(block); ++term) {
+    const Index ahead = std::min(term * kPixelsPerTerm + kPixelsAhead, block.pixels - 1);
+    for (Index i = 0; i < count; ++i) {
+      const T* from = x + lines[i].source;
+      float* line = to + (i * kPitch + term) * kLineFloats;
+      prefetch_to_l2(from + block.sources[ahead]);
+      if (lines[i].rows == kLineFloats) {
+        pack_term(from, block.sources, block.pixels, term, kLineFloats, line);
+      } else {
+        pack_term(from, block.sources, block.pixels, term, lines[i].rows, line);
+      }
+    }
   }
 }
 
@@ -104,12 +125,15 @@ class KernelGradient {
         dy(plan.operand<T>(layer.dst_elements())),
         blocks_(layer, kPixels),
         packs_x_(kPaired || (crowds_the_cache(layer) && layer.out >= kPanelsToPackX * kColumns)),
+        prefetches_dy_(!kPaired && layer.dst_channels > 2 * kColumns),
         patches_(make_patches()),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         sources_(plan.worker_scratch<Index>(layer.depth)),
         targets_(plan.worker_scratch<Index>(layer.depth)),
-        packed_x_(plan.worker_scratch<float>(
-            kPaired || crowds_the_cache(layer) ? (Block::kMostPixels + 1) * kSliceRows : 0)) {
+        packed_x_(
+            plan.worker_scratch<float>(kPaired || crowds_the_cache(layer)
+                                           ? (Block::kMostPixels + 1) * kSliceLines * kLineFloats
+                                           : 0)) {
     require(!kPaired || layer.in % kLineFloats == 0, "bfloat16 channels must fill whole lines");
   }
 
@@ -158,11 +182,11 @@ class KernelGradient {
     std::vector<Patch> patches;
     for (Index group = 0; group < layer.groups; ++group) {
       for (Index slice = 0; slice < slices; ++slice) {
-        const Range granules = split_range(layer.depth / granule, slices, slice);
+        const Range granules = split_range(ceil_div(layer.depth, granule), slices, slice);
         for (Index cut = 0; cut < cuts; ++cut) {
           const Range own = split_range(panels, cuts, cut);
           patches.push_back({
-              .rows = {granules.start * granule, granules.stop * granule},
+              .rows = {granules.start * granule, std::min(layer.depth, granules.stop * granule)},
               .panels = {group * panels + own.start, group * panels + own.stop},
           });
         }
@@ -180,6 +204,11 @@ class KernelGradient {
     }
   }
 
+  // A pixel's part of the panel after the next.
+  static void prefetch_panel(const T* current) {
+    for (Index c = 0; c < kColumns; c += kLineFloats) prefetch_to_l2(current + 2 * kColumns + c);
+  }
+
   void add_block(const Task& task, const Block& block, const Patch& patch, RowLists& rows,
                  bool overwrites, Prefetcher& ahead, float* sums) const {
     const T* inputs = task[x] + layer.panels[patch.panels.start].group * layer.in;
@@ -195,6 +224,7 @@ class KernelGradient {
       const Panel& panel = layer.panels[j];
       for (Index term = 0; term < terms.count; ++term) {
         float* row = packed_dy + term * panel.width();
+        if (prefetches_dy_) prefetch_panel(task[dy] + block.targets[term] + panel.column);
         store(row + panel.width() - kLanes, Lanes{});
         pack_term(task[dy] + panel.column, block.targets, block.pixels, term, panel.columns, row);
       }
@@ -216,7 +246,7 @@ class KernelGradient {
   }
 
   const Blocks blocks_;
-  const bool packs_x_;
+  const bool packs_x_, prefetches_dy_;
   const std::vector<Patch> patches_;
   const WorkerScratch<Tap> taps_;
   const WorkerScratch<Index> sources_, targets_;

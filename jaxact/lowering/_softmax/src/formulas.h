@@ -38,6 +38,8 @@ JAXACT_INLINE inline F log_of_one_plus(F x) {
 
 struct Forward {
   static constexpr int kOperands = 1;
+  static constexpr bool kStartsWithMaximum = true;
+  static int reductions(bool) { return 2; }
 
   template <class Rows, class T>
   void operator()(const Rows rows, const T* const* operands, T* y) const {
@@ -90,6 +92,8 @@ struct Forward {
 
 struct Gradient {
   static constexpr int kOperands = 2;
+  static constexpr bool kStartsWithMaximum = false;
+  static int reductions(bool log) { return log ? 1 : 2; }
   static constexpr float kDominant = 0.625f;  // As in portable.py.
 
   template <class Rows>

@@ -2,23 +2,10 @@
 
 #include "_native/src/short_rows.h"
 #include "formulas.h"
+#include "tall_slabs.h"
 
 namespace jaxact {
 namespace {
-
-// The operands and the result, from some entry on.
-template <class T, int K>
-struct Arrays {
-  Arrays operator+(Index offset) const {
-    Arrays moved = *this;
-    for (const T*& operand : moved.operands) operand += offset;
-    moved.result += offset;
-    return moved;
-  }
-
-  const T* operands[K];
-  T* result;
-};
 
 // A longer row has enough vectors to repay reducing across their lanes.
 constexpr Index kLongestShortRow = 64;
@@ -44,18 +31,6 @@ void run_rows(const Op& op, Arrays<T, K> data, Index rows, Index length) {
   const LongRow walk(length);
   for (Index row = 0; row < rows; ++row, data = data + length) op(walk, data.operands, data.result);
 }
-
-// The data is `outer` slabs of `length` by `inner`, and a row runs along `length`.
-struct Slabs {
-  explicit Slabs(Attributes& attributes)
-      : outer(attributes.integer("outer")),
-        length(attributes.integer("length")),
-        inner(attributes.integer("inner")),
-        size(product({length, inner})),
-        elements(product({outer, size})) {}
-
-  Index outer, length, inner, size, elements;
-};
 
 // Each strip is kMostLanes columns wide. A slab's last also takes the columns that are left over,
 // since its last vector overlaps the one before.
@@ -103,11 +78,8 @@ void plan_rows(Attributes& attributes, Plan& plan) {
   constexpr Index kCachedValues = 2048;
 
   const Slabs slabs(attributes);
-  const bool log = attributes.flag("log");
-  std::array<Operand<T>, K> operands;
-  for (Operand<T>& operand : operands) operand = plan.operand<T>(slabs.elements);
-  const auto scale = plan.operand<float>(1);
-  const auto result = plan.result<T>(slabs.elements);
+  const Buffers<T, Op> buffers(slabs, attributes, plan);
+  if (is_tall(slabs)) return TallSlabs<T, Op>(slabs, buffers, plan).add_stages(plan);
 
   const bool wide = slabs.inner >= kMostLanes, narrow = !wide && slabs.inner > 1;
   require(!narrow || std::is_same_v<T, float>, "narrow slabs must be float32");
@@ -117,10 +89,9 @@ void plan_rows(Attributes& attributes, Plan& plan) {
 
   // An exponential costs about as much again as moving its value.
   plan.add_stage(task_count(items, 2 * slabs.elements), [=](const Task& task) {
-    const Op op{.log = log, .inverse_temperature = *task[scale]};
+    const Op op = buffers.op(task);
     const Range own = task.share(items);
-    Arrays<T, K> data{.result = task[result]};
-    for (int k = 0; k < K; ++k) data.operands[k] = task[operands[k]];
+    Arrays<T, K> data = buffers.arrays(task);
     if (wide) return run_strips(op, data, slabs, own);
     data = data + own.start * slabs.size;
     if constexpr (std::is_same_v<T, float>) {
