@@ -155,3 +155,17 @@ def row(seed: int, index: int) -> Workload:
     draw = Draw(seed, index)
     drawn = _in_context(draw, FAMILIES[index % len(FAMILIES)](draw))
     return workloads.bfloat16(drawn) if draw.chance(1 / 4) else drawn
+
+
+def large_activations(seed: int) -> list[Workload]:
+    """Each activation once, on a million values or more."""
+    lengths = (Draw(seed, i).between(10**6, MOST_VALUES) for i in range(len(ACTIVATIONS)))
+    return [workloads.unary("activation", *pair) for pair in zip(ACTIVATIONS, lengths, strict=True)]
+
+
+def wide_three_by_three(seed: int, index: int) -> Workload:
+    """A 3×3 convolution with stride 1 and 64 channels or more."""
+    draw = Draw(seed, index)
+    inputs, outputs = draw.length(64, 512), draw.length(64, 512)
+    pixels = draw.between(MOST_FLOPS / 16, MOST_FLOPS) / (18 * inputs * outputs)
+    return workloads.conv(3, draw.image(pixels, inputs, 2, least_side=7), outputs)

@@ -130,15 +130,20 @@ def main() -> None:
     )
     parser.add_argument("--implementation", type=str.lower, choices=IMPLEMENTATIONS, default="auto")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn rows")
-    parser.add_argument("--count", type=int, default=0 if ON_GPU else 154, help="of the drawn rows")
+    parser.add_argument("--count", type=int, default=154, help="of the drawn rows")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     keep_freed_memory()
 
     rows, setting = [], Setting(args.implementation)
-    drawn = [draw.row(args.seed, i) for i in range(args.count)]
-    for label, workloads in (("named", on_gpu(NAMED) if ON_GPU else NAMED), ("drawn", drawn)):
+    sets = {
+        "drawn": [draw.row(args.seed, i) for i in range(args.count)],
+        "large activation": draw.large_activations(args.seed),
+        "wide 3×3": [draw.wide_three_by_three(args.seed, i) for i in range(10)],
+        "named": NAMED,
+    }
+    for label, workloads in ({"named": on_gpu(NAMED)} if ON_GPU else sets).items():
         for row in workloads:
             if re.search(args.pattern, f"{label} {row.family} {row.name}"):
                 rows.append({"set": label, **measure(row, args.peers, setting, args.rounds)})

@@ -26,7 +26,8 @@ _FLOAT32 = np.dtype(np.float32)
 def _gains(x: Any, axes: tuple[int, ...]) -> bool:
     if not isinstance(x, Var) or not is_plain(x) or axes == (-1,):
         return False
-    shape: Any = x.aval.shape
+    aval: Any = x.aval
+    shape = aval.shape
     return math.prod(shape) >= _LEAST_VALUES and math.prod(shape[i] for i in axes) >= _LEAST_TERMS
 
 
@@ -66,8 +67,8 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
     """`(x - mean) * factor`, plus any bias. Its gradient then takes both sums in one pass."""
     if centering.primitive is not primitives.sub_p:
         return None
-    x, mean = centering.invars
-    equations, vectors = [centering], [mean]
+    x: Any = centering.invars[0]
+    equations, vectors = [centering], list[Any](centering.invars[1:])
     for primitive in (primitives.mul_p, primitives.add_p):
         y = equations[-1].outvars[0]
         reader = graph.sole_reader(y)
@@ -75,7 +76,7 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
             break
         equations.append(reader)
         vectors.extend(atom for atom in reader.invars if atom is not y)
-    shape, results = x.aval.shape, [equation.outvars[0] for equation in equations]
+    shape, results = x.aval.shape, list[Any](equation.outvars[0] for equation in equations)
     if len(equations) < 2 or any(y.aval.shape != shape for y in results) or not is_plain(*results):
         return None
     spanned = np.broadcast_shapes((1,) * len(shape), *(atom.aval.shape for atom in vectors))

@@ -1,7 +1,7 @@
 """Restates lax's convolutions and matrix products as jaxact's layers, where that is possible."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,14 +31,15 @@ def is_dense(equation: JaxprEqn) -> bool:
     """Whether an equation is `x @ matrix`."""
     if equation.primitive is not primitives.dot_general_p:
         return False
-    x, matrix = (atom.aval for atom in equation.invars)
+    x, matrix = list[Any](atom.aval for atom in equation.invars)
     contraction, batch = equation.params["dimension_numbers"]
     return matrix.ndim == 2 and contraction == ((x.ndim - 1,), (0,)) and batch == ((), ())
 
 
 def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:
     params = equation.params
-    layer = Layer(Geometry(), *matrix.shape, precision=read_precision("dense", params["precision"]))
+    (inputs, outputs), precision = matrix.shape, read_precision("dense", params["precision"])
+    layer = Layer(Geometry(), inputs, outputs, precision=precision)
     types = read_types("dense", [x, matrix], params["preferred_element_type"])
     return programs.dense(x, matrix, tail.vectors, Options(layer, types, tail.activation))
 

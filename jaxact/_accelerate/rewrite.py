@@ -82,7 +82,9 @@ class _FusedStandIn(Primitive):
 
     def equation(self) -> JaxprEqn:
         _, results, place, _ = self._fusion
-        return place.replace(primitive=self, invars=self._inputs, outvars=list(results), params={})
+        return place.replace(
+            primitive=self, invars=[*self._inputs], outvars=list(results), params={}
+        )
 
     def bind(self, *operands: Array, **_: object) -> Sequence[Array]:
         fusion, values = self._fusion, dict(zip(self._inputs, operands, strict=True))
