@@ -116,8 +116,8 @@ def plan(make, sample):
     """The program, and the lowerings that each reach a further form in it, with those forms."""
     program = make(sample)
     uses, reached, lowerings = uses_of(program.fn, *(program.types or program.args)), set(), {}
-    niches = {c.name for use in uses for c in use.operator.candidates if c.niche}
-    for name in *LOWERINGS, *(f"native:{niche}" for niche in sorted(niches)):
+    names = {candidate.name for use in uses for candidate in use.operator.candidates}
+    for name in *LOWERINGS, *(f"native:{form}" for form in sorted(names)):
         forms = set(map(form_of, choices(uses, name, **program.target)))
         if not lowerings or not forms <= reached:
             lowerings[name] = forms

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import (
+    CPU_LOWERINGS,
     LOWERINGS,
     assert_close,
     choices,
@@ -77,11 +78,6 @@ LONG_SUMS = {
         [full(2, 6), ones(4000, 3, 2)],
         4000,
     ),
-    "depthwise kernel gradient": (
-        pulled_back(partial(jaxact.conv, groups=2), 1),
-        [ones(2**21 + 1, 2), ones(2, 1, 2)],
-        2**21,
-    ),
     "lrn": (
         lambda x: jaxact.lrn(x, 8000, alpha=2, beta=1, k=1e-6) * (1e-6 + VALUE**2),
         [full(4000)],
@@ -96,6 +92,14 @@ def test_a_long_sum_does_not_drift(name):
     for lowering in distinct_lowerings(fn, *operands):
         got = run(lowering, fn, *operands, jit=jax.jit)
         np.testing.assert_allclose(got, multiple * float(VALUE), rtol=1e-5, err_msg=lowering)
+
+
+@pytest.mark.parametrize("lowering", CPU_LOWERINGS)
+def test_a_depthwise_kernel_s_gradient_does_not_drift(lowering):
+    """On a GPU, this is one convolution that cuDNN sums in its own order."""
+    fn = pulled_back(partial(jaxact.conv, groups=2), 1)
+    got = run(lowering, fn, ones(2**21 + 1, 2), ones(2, 1, 2), jit=jax.jit)
+    np.testing.assert_allclose(got, 2**21 * float(VALUE), rtol=1e-5)
 
 
 def test_a_kernel_s_gradient_over_many_rows_does_not_drift():

@@ -33,14 +33,16 @@ class Graph:
         readers = self.readers.get(variable, [])
         return readers[0] if len(readers) == 1 and variable not in self.results else None
 
-    def is_constant(self, atom: Any, value: Any) -> bool:
-        """Whether it is a literal of that value, which `shard_map` may have cast to its axes."""
+    def constant(self, atom: Any) -> Any:
+        """The value of a literal, also after the casts that `shard_map` adds; or else None."""
         if isinstance(atom, Literal):
-            return np.array_equal(atom.val, value)
+            return atom.val
         cast = self.producers.get(atom)
-        if cast is None or cast.primitive.name not in _compat.CASTS_TO_VARYING:
-            return False
-        return self.is_constant(cast.invars[0], value)
+        casts = ("convert_element_type", *_compat.CASTS_TO_VARYING)
+        if cast is None or cast.primitive.name not in casts or atom.aval.shape:
+            return None
+        value = self.constant(cast.invars[0])
+        return None if value is None else np.asarray(value).astype(atom.aval.dtype)
 
 
 def is_plain(*atoms: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -49,7 +50,7 @@ def _as_gelu(last: JaxprEqn, graph: Graph) -> tuple[JaxprEqn, list[JaxprEqn]]:
     for approximate in (True, False):
         matcher = _Matcher(_pattern(approximate, result.aval.dtype), graph)
         if matcher.matches_result(result):
-            gelu = StandIn(FOLLOWING["gelu"]._replace(options=(("approximate", approximate),)))
+            gelu = StandIn(replace(FOLLOWING["gelu"], options=(("approximate", approximate),)))
             return last.replace(primitive=gelu, invars=[matcher.x], params={}), matcher.equations
     return last, []
 
@@ -76,7 +77,7 @@ class _Matcher:
 
     def _matches(self, wanted: Any, found: Any) -> bool:
         if isinstance(wanted, Literal):
-            return self._graph.is_constant(found, wanted.val)
+            return np.array_equal(self._graph.constant(found), wanted.val)
         if isinstance(found, Literal):
             return False
         if wanted not in self._steps:

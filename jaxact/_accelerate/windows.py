@@ -30,7 +30,7 @@ def average_at(total: JaxprEqn, graph: Graph) -> Fusion | None:
     if division is None or division.primitive is not primitives.div_p:
         return None
     divisor, taps = division.invars[1], math.prod(total.params["window_dimensions"])
-    if not graph.is_constant(divisor, taps):
+    if not np.array_equal(graph.constant(divisor), taps):
         return None
     return fusions.ending_in(
         [total, division], None, lambda read, _: _restated(total, read(total.invars[0]), avg_pool)

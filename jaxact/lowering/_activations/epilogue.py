@@ -1,6 +1,7 @@
 """What an operator may do to its result before that is rounded: scale, shift and activate it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._native.call import Attribute, call_kernel
 
 
-class Following(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Following:
     """An activation that follows another operator, as a parameter of that one's primitive."""
 
     declaration: Activation

@@ -101,7 +101,7 @@ def gradient_loses(
     target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
 ) -> str | None:
     """A single row has no sums over the rows, which are what the kernel saves."""
-    is_one_row = math.prod(reduced_shape(dy.shape, axes)) == 1
+    is_one_row = target.examples * math.prod(reduced_shape(dy.shape, axes)) == 1
     return None if is_one_row else loses(target, dy)
 
 
