@@ -142,7 +142,7 @@ def in_equinox() -> Model:
     return apply, params, state, jnp.moveaxis(images(), -1, 1)
 
 
-def with_nothing_to_swap() -> Model:
+def perceptron() -> Model:
     gelu = partial(nn.gelu, approximate=False)
     hidden = [layer for _ in range(3) for layer in (nn.Dense(256), nn.LayerNorm(), gelu)]
     model = nn.Sequential([*hidden, partial(jnp.mean, axis=1), nn.Dense(CLASSES)])
@@ -154,7 +154,7 @@ def with_nothing_to_swap() -> Model:
     return apply, jax.jit(model.init)(jax.random.key(0), x), None, x
 
 
-MODELS = {"linen": in_linen, "nnx": in_nnx, "equinox": in_equinox, "nothing": with_nothing_to_swap}
+MODELS = {"linen": in_linen, "nnx": in_nnx, "equinox": in_equinox, "perceptron": perceptron}
 
 
 def training_step(model: Model, wrap: Wrap) -> tuple[Callable[[], Any], str]:
