@@ -142,9 +142,10 @@ def in_equinox() -> Model:
     return apply, params, state, jnp.moveaxis(images(), -1, 1)
 
 
-def perceptron() -> Model:
-    gelu = partial(nn.gelu, approximate=False)
-    hidden = [layer for _ in range(3) for layer in (nn.Dense(256), nn.LayerNorm(), gelu)]
+def with_nothing_to_swap() -> Model:
+    hidden = [
+        layer for _ in range(3) for layer in (nn.Dense(256), nn.LayerNorm(), jax.nn.squareplus)
+    ]
     model = nn.Sequential([*hidden, partial(jnp.mean, axis=1), nn.Dense(CLASSES)])
     x = images().reshape(BATCH, SIZE, -1)
 
@@ -154,7 +155,7 @@ def perceptron() -> Model:
     return apply, jax.jit(model.init)(jax.random.key(0), x), None, x
 
 
-MODELS = {"linen": in_linen, "nnx": in_nnx, "equinox": in_equinox, "perceptron": perceptron}
+MODELS = {"linen": in_linen, "nnx": in_nnx, "equinox": in_equinox, "nothing": with_nothing_to_swap}
 
 
 def training_step(model: Model, wrap: Wrap) -> tuple[Callable[[], Any], str]:
