@@ -40,7 +40,7 @@ def assert_implementations_agree(
     value, gradient, rescaled = _run("portable", fn, args, _PROBES)
     overall = max(map(_largest, jax.tree.leaves(gradient)), default=0)
     yardsticks = jax.tree.map(partial(_yardstick, overall, tolerance), gradient, *rescaled)
-    others: tuple[Implementation, ...] = ("xla", "auto", "decomposed")
+    others: tuple[Implementation, ...] = ("xla", "auto")
     for name in others:
         actual = _run(name, fn, args)
         where = f"between {name!r} and 'portable'"

@@ -22,7 +22,6 @@ LOWERINGS = {
     "portable": ("portable", "cpu"),
     "cpu": ("xla", "cpu"),
     "gpu": ("auto", "cuda"),
-    "decomposed": ("decomposed", "cuda"),
 }
 CPU_LOWERINGS = [name for name, (_, platform) in LOWERINGS.items() if platform == "cpu"]
 

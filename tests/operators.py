@@ -201,6 +201,7 @@ _SOFTMAXES = [
             (ValueError, "temperature must be finite and not", call((4, 3), temperature=-1)),
             (ShapeError, r"temperature must be constant along.*\(3,\)", call((4, 3), (3,))),
         ],
+        typical_calls=[call((4, 3, 2), axis=1)],
         operands=("x", "temperature"),
         positive=("temperature",),
         keeps_type_of_x=True,
@@ -377,7 +378,14 @@ _POOLS = [
         _BAD_POOLS,
         linear=True,
     ),
-    Operator("sum_pool", windows.sum_pool, [_POOL, _GLOBAL, _OVER], _BAD_POOLS, linear=True),
+    Operator(
+        "sum_pool",
+        windows.sum_pool,
+        [_POOL, _GLOBAL, _OVER],
+        _BAD_POOLS,
+        typical_calls=[call((4, 5, 4, 2), window=(2, 3), stride=1, dilation=(2, 1), padding=1)],
+        linear=True,
+    ),
     Operator(
         "lp_pool",
         windows.lp_pool,

@@ -1,5 +1,6 @@
 """Unchanged Flax and Equinox models give the same results through `accelerate`."""
 
+import contextlib
 import functools
 import re
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import quick_jit
+from harness import on_cpu, quick_jit
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
@@ -217,7 +218,9 @@ def test_outputs_gradients_and_state(library, architecture, transform):
     outside = accelerate(mapped(functools.partial(step, lambda fn: fn)))
     # Compiling is what takes time, so each architecture is run in one of the two orders.
     run, other = (inside, outside) if architecture is mobilenet else (outside, inside)
-    chex.assert_trees_all_close(train(run, params), expected, rtol=1e-4, atol=1e-5)
+    with on_cpu() if transform == "shard_map" else contextlib.nullcontext():  # As its mesh is.
+        actual = train(run, params)
+    chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-5)
     program, swaps = str(jax.make_jaxpr(other)(params, BATCHES)), SWAPS[architecture]
     if library is in_equinox:  # It transposes a window's sum before it divides.
         swaps = {name.replace("avg_pool", "sum_pool") for name in swaps}

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import chex
+import gpu_arithmetic
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -13,7 +14,7 @@ import mpmath
 import numpy as np
 import pytest
 from fingerprints import expression_digest, fingerprint, kernel_fingerprint
-from harness import choices, uses_of
+from harness import choices, run, uses_of
 from jax import export
 from jax.extend.core import Literal
 from references import activations as references
@@ -179,12 +180,46 @@ def test_error_measure():
     assert errors[6] > 1e6 and errors[9] == INF
 
 
+def every_input(dtype):
+    return np.arange(2**16, dtype=np.uint16).view(dtype)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_every_half_precision_input(name, dtype):
-    x = np.arange(2**16, dtype=np.uint16).view(dtype)
-    results = jax.jit(together(derivatives(public(name), [reverse, forward])))(x)
-    assert_within(HALF_PRECISION_BOUNDS, references.measure(name, x), x, results)
+    x, program = every_input(dtype), together(derivatives(public(name), [reverse, forward]))
+    errors = references.measure(name, x)
+    for results in jax.jit(program)(x), run("gpu", program, x, jit=jax.jit):
+        assert_within(HALF_PRECISION_BOUNDS, errors, x, results)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_the_bounds_hold_in_a_gpu_s_arithmetic(name, dtype):
+    if dtype == np.float32:
+        (x, errors), bounds = float32_case(name), REFERENCES[name].bounds
+    else:
+        x, bounds = every_input(dtype), HALF_PRECISION_BOUNDS
+        errors = references.measure(name, x)
+    for order in range(3):
+        for result in gpu_arithmetic.outcomes(public(name), order, x):
+            assert_within(bounds, errors, x, [result], [order])
+
+
+@pytest.mark.parametrize(
+    "name, low, high, measured",
+    [("softsign", 2.1401624e7, 2.1401624e7, 2.78), ("softrelu", 8.31e-4, 8.312e-4, 2.16)],
+)
+def test_the_model_is_no_kinder_to_the_portable_formulas_than_an_h200_was(
+    name, low, high, measured
+):
+    """The card's worst input was recorded to a few digits: ± a value from `low` to `high`."""
+    x = np.unique(np.linspace(low, high, 1000, dtype=np.float32))
+    x = np.concatenate([x, -x])
+    errors = references.measure(name, x)
+    with jaxact.implementation("portable"):
+        results = list(gpu_arithmetic.outcomes(public(name), 0, x))
+    assert max(errors(0, result).max() for result in results) >= measured
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -213,9 +248,11 @@ def test_float32_under_jit(name, lowering):
 @pytest.mark.parametrize("name", NAMES)
 def test_float64(name):
     x = sample(name, np.float64, 150)
+    program = together(derivatives(public(name), [forward, reverse]))
+    errors = references.measure(name, x)
     with jax.enable_x64(True):
-        results = jax.jit(together(derivatives(public(name), [forward, reverse])))(x)
-    assert_within(REFERENCES[name].bounds, references.measure(name, x), x, results)
+        for results in jax.jit(program)(x), run("gpu", program, x, jit=jax.jit):
+            assert_within(REFERENCES[name].bounds, errors, x, results)
 
 
 PRODUCERS = [

@@ -34,6 +34,7 @@ from jaxact.lowering._core.setting import use_setting
 from jaxact.primitives._core.operator import OPERATORS
 
 every_typical = pytest.mark.parametrize("sample", TYPICAL, ids=repr)
+HALF_ONLY = ("bfloat16_kernel", "short_formula")  # These have tests of their own.
 
 
 class Program(NamedTuple):
@@ -192,6 +193,17 @@ def test_the_products_that_take_only_bfloat16(name, shapes, make):
     assert_close(run(lowering, fn, *args), right_answer(sample), 2**-7)
 
 
+@pytest.mark.parametrize("name", ["gelu", "silu"])
+def test_the_activation_formulas_that_take_only_half_precision(name):
+    sample = next(sample for sample in TYPICAL if sample.operator.name == name)
+    fn, args, *_ = transformed(sample)
+    args = jax.tree.map(lambda x: x.astype(jnp.bfloat16), args)
+    assert {form for _, form in map(form_of, choices(uses_of(fn, *args), "gpu"))} == {
+        "short_formula"
+    }
+    assert_close(run("gpu", fn, *args), right_answer(sample), 2**-11)
+
+
 @pytest.mark.parametrize("make", [transformed, sharded, exported])
 def test_the_typical_samples_reach_every_candidate(make):
     """An exported program calls no kernel. If this fails, add a typical sample to the table."""
@@ -200,7 +212,7 @@ def test_the_typical_samples_reach_every_candidate(make):
         (operator.name, candidate.name)
         for operator in OPERATORS.values()
         for candidate in operator.candidates
-        if not (candidate.native and make is exported) and candidate.name != "bfloat16_kernel"
+        if not (candidate.native and make is exported) and candidate.name not in HALF_ONLY
     }
     assert declared - reached == set()
 

@@ -1,5 +1,6 @@
 """Which form a call gets on the CPU, by its work; and that kernels take data as it comes."""
 
+import os
 import re
 from functools import partial
 
@@ -49,6 +50,26 @@ def compiled_step(fn, *shapes):
 def test_a_tiny_call_gets_no_kernel(fn, tiny, large):
     assert not any(form.endswith("_kernel") for form in forms(fn, *tiny))
     assert all(form.endswith("_kernel") for form in forms(fn, *large))
+
+
+@pytest.mark.parametrize("fn", [jaxact.relu, jaxact.leaky_relu, jaxact.hard_swish])
+def test_a_short_formula_is_left_to_xla_unless_its_threads_would_split_a_row_unevenly(
+    fn, monkeypatch
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    has_kernels = forms(jaxact.mish, (2**20,)) == ["elementwise_kernel"]
+    for shape in (2**20,), (2, 2**20 + 2), (8, 2**20 + 1), (2**10 + 1,):
+        assert forms(fn, shape) != ["elementwise_kernel"]
+    for shape in (2**20 + 2,), (2, 2**20 + 1):
+        assert (forms(fn, shape) == ["elementwise_kernel"]) == has_kernels
+
+
+@pytest.mark.parametrize("inputs, outputs", [(300, 20), (256, 63), (40, 3)])
+def test_the_kernel_gradient_of_a_thin_layer(inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, dy = (rng.integers(-3, 4, (70, n)).astype(np.float32) for n in (inputs, outputs))
+    _, pullback = jax.vjp(partial(jaxact.dense, x), jnp.zeros((inputs, outputs)))
+    np.testing.assert_array_equal(pullback(dy)[0], x.T @ dy)
 
 
 @pytest.mark.parametrize(

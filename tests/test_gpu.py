@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, cotangents, expected, run, with_gradients
+from harness import assert_close, cotangents, expected, run, weights, with_gradients
 from jax import lax
 from operators import OPERATORS, SAMPLES, TYPICAL, Sample
 
@@ -16,6 +16,13 @@ from jaxact.lowering._linear import cudnn
 
 CONVOLUTIONS = [sample for sample in SAMPLES if sample.operator.name.startswith("conv")]
 PRODUCTS = [OPERATORS[name].samples[0] for name in ("dense", "conv", "conv_transpose")]
+ROUNDED_IN_STEPS = [
+    *((sample, {"activation": "silu"}) for sample in PRODUCTS),
+    *(
+        (PRODUCTS[1], {"padding": 1, "padding_mode": mode})
+        for mode in ("reflect", "circular", "replicate")
+    ),
+]
 
 
 def lower(fn, *args, platform="cuda"):
@@ -54,12 +61,30 @@ def test_half_precision_operands_stay_half(sample, dtype, name):
     found = products(training_step(sample, dtype))
     assert len(found) == 3
     for product in found:
-        assert re.search(rf": \(tensor<\S*x{name}>, tensor<\S*x{name}>\)", product)
-        assert "convolution" in product or product.endswith("xf32>")
+        assert re.findall(r"x(b?f\d+)>", product) == [name] * 3
+
+
+@pytest.mark.parametrize("sample, options", ROUNDED_IN_STEPS, ids=str)
+def test_an_activation_or_a_padding_mode_leaves_the_products_half(sample, options):
+    sample = dataclasses.replace(sample, options={**sample.options, **options})
+    step, half = with_gradients(sample), sample.arrays(jnp.bfloat16)
+    factors = weights(jax.eval_shape(sample, *half))
+    found = products(lower(step, half, factors))
+    assert [re.findall(r"x(b?f\d+)>", product) for product in found] == [["bf16"] * 3] * 3
+
+    # The product, the bias and the activation round in turn, each by up to 2**-8 of its result.
+    want = run("portable", step, sample.arrays(np.float32), factors)
+    assert_close(run("gpu", step, half, factors), want, 2 * 2.0**-8)
+
+
+def test_dense_keeps_half_operands_for_a_float32_result():
+    x = np.ones((4, 4), jnp.bfloat16)
+    (product,) = products(lower(lambda x: jaxact.dense(x, x, preferred_element_type="float32"), x))
+    assert re.findall(r"x(b?f\d+)>", product) == ["bf16", "bf16", "f32"]
 
 
 @pytest.mark.parametrize("sample", PRODUCTS, ids=repr)
-@pytest.mark.parametrize("setting", ["auto", "decomposed", "portable"])
+@pytest.mark.parametrize("setting", ["auto", "portable"])
 def test_precision_reaches_every_product(sample, setting):
     def with_precision(precision):
         return dataclasses.replace(sample, options={**sample.options, "precision": precision})
@@ -85,7 +110,7 @@ def test_dense_takes_a_named_algorithm():
 @pytest.mark.parametrize(
     "sample",
     [
-        Sample(OPERATORS["conv"], "conv", ((5, 4, 2), (2, 2, 2)), {"stride": 2, "padding": 1}),
+        Sample(OPERATORS["conv"], "conv", ((5, 2, 2), (2, 2, 2)), {"stride": 2, "padding": 1}),
         Sample(OPERATORS["conv"], "grouped", ((3, 2, 4, 2), (2, 1, 2)), {"groups": 2}),
         Sample(OPERATORS["conv_transpose"], "transposed", ((5, 2, 2), (2, 2, 2)), {"stride": 2}),
     ],
@@ -97,9 +122,19 @@ def test_a_call_too_large_for_cudnn_is_split_along_the_batch(sample, dtype, limi
     monkeypatch.setattr(cudnn, "MAX_ELEMENTS", limit)
     parts = 3 if limit == 17 else np.prod(sample.shapes[0][:-2])
     assert len(products(training_step(sample, dtype))) == 3 * parts
-    for lowering in "gpu", "decomposed":
-        got = run(lowering, with_gradients(sample), sample.arrays(dtype), cotangents(sample))
-        assert_close(got, expected(sample), context=lowering)
+    got = run("gpu", with_gradients(sample), sample.arrays(dtype), cotangents(sample))
+    assert_close(got, expected(sample))
+
+
+@pytest.mark.parametrize("options", [{"groups": 2}, {"dilation": 2}], ids=str)
+def test_the_split_counts_the_zeros_that_xla_inserts_into_a_gradient(options):
+    """x and y have about 10**9 entries each, but dy with its zeros four times that."""
+    x = jax.ShapeDtypeStruct((1000, 256, 256, 16), jnp.bfloat16)
+    kernel = jnp.ones((3, 3, 16 // options.get("groups", 1), 64), jnp.bfloat16)
+    gradient = jax.grad(lambda x: jaxact.conv(x, kernel, stride=2, padding=1, **options).sum())
+    found = products(lower(gradient, x))
+    batches = [int(re.search(r"-> tensor<(\d+)x", product)[1]) for product in found]
+    assert sum(batches) == 1000 and max(batches) * 260 * 260 * 64 <= cudnn.MAX_ELEMENTS
 
 
 def test_no_convolution_is_handed_more_than_32_bits_can_index():
@@ -116,8 +151,8 @@ def test_no_convolution_is_handed_more_than_32_bits_can_index():
     assert 2**30 < max(sizes) < 2**31
 
 
-@pytest.mark.parametrize("sample", [s for s in PRODUCTS if s in CONVOLUTIONS], ids=repr)
-def test_a_half_precision_convolution_is_rounded_before_its_bias_is_added(sample):
+@pytest.mark.parametrize("sample", PRODUCTS, ids=repr)
+def test_a_half_precision_product_is_rounded_before_its_bias_is_added(sample):
     x, kernel, bias = sample.arrays(jnp.bfloat16)
     (product,), (got,) = (run("gpu", sample, *a) for a in ((x, kernel), (x, kernel, bias)))
     (exact,) = expected(sample)[0]
@@ -133,23 +168,24 @@ def test_a_padded_axis_of_window_2_and_stride_2_does_not_abort_xla():
 
 
 @pytest.mark.parametrize("sample", CONVOLUTIONS, ids=repr)
-def test_cudnn_is_the_default_and_decomposed_forms_insert_no_zeros(sample):
+def test_each_convolution_is_one_call_of_cudnn(sample):
     assert len(products(training_step(sample))) == 3
-    if (
-        sample.operator.name == "conv_transpose"
-        and max(np.ravel(sample.options.get("stride", 1))) < 4
-    ):
-        with jaxact.implementation("decomposed"):
-            text = lower(sample, *sample.arrays(np.float32))
-        assert not re.search(r"lhs_dilate = \[[^\]]*[2-9]", text)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_decomposed_is_another_name_for_xla(platform):
+    def program(name):
+        with jaxact.implementation(name):
+            return training_step(PRODUCTS[2], platform=platform)
+
+    assert program("decomposed") == program("xla")
 
 
 @pytest.mark.parametrize(
-    "name, setting, forms",
+    "name, forms",
     [
         (
             "dense-0",
-            "auto",
             {
                 "dense": "cublas",
                 "dense_data_grad": "cublas",
@@ -157,23 +193,12 @@ def test_cudnn_is_the_default_and_decomposed_forms_insert_no_zeros(sample):
                 "bias_grad": "portable",
             },
         ),
-        ("conv-2", "auto", dict.fromkeys(("conv", "conv_transpose", "conv_kernel_grad"), "cudnn")),
-        (
-            "conv-2",
-            "decomposed",
-            dict.fromkeys(("conv", "conv_transpose", "conv_kernel_grad"), "unrolled_slices"),
-        ),
-        (
-            "conv-4",
-            "decomposed",
-            {"conv": "cudnn", "conv_transpose": "cudnn_phases", "conv_kernel_grad": "cudnn"},
-        ),
-        ("max_pool-0", "auto", {"max_pool_argmax": "unrolled", "max_pool_grad": "unrolled"}),
-        ("softmax-0", "auto", {"softmax": "portable", "softmax_grad": "portable"}),
-        ("sigmoid-0", "auto", {"sigmoid": "portable", "sigmoid_grad": "portable"}),
+        ("conv-2", dict.fromkeys(("conv", "conv_transpose", "conv_kernel_grad"), "cudnn")),
+        ("max_pool-0", {"max_pool_argmax": "unrolled", "max_pool_grad": "unrolled"}),
+        ("softmax-0", {"softmax": "row_chain", "softmax_grad": "row_chain"}),
+        ("sigmoid-0", {"sigmoid": "gpu_formula", "sigmoid_grad": "gpu_formula"}),
         (
             "layer_norm-0",
-            "auto",
             {
                 "layer_norm": "decomposition",
                 "moments": "two_pass",
@@ -183,10 +208,9 @@ def test_cudnn_is_the_default_and_decomposed_forms_insert_no_zeros(sample):
         ),
     ],
 )
-def test_the_forms_that_a_gpu_gets(name, setting, forms):
+def test_the_forms_that_a_gpu_gets(name, forms):
     (sample,) = (sample for sample in SAMPLES if sample.name == name)
     args = with_gradients(sample), sample.arrays(np.float32), cotangents(sample)
-    with jaxact.implementation(setting):
-        records = jaxact.explain(*args, platform="cuda")
+    records = jaxact.explain(*args, platform="cuda")
     assert {r.operator.removeprefix("jaxact_"): r.form for r in records} == forms
     assert all((record.implementation, record.declined) == ("gpu", {}) for record in records)

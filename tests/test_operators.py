@@ -90,9 +90,9 @@ def test_higher_derivatives_in_float64(sample):
 
 
 def _rounds_before_bias(sample, lowering):
-    """cuDNN returns a half-precision convolution in half precision; test_gpu.py bounds this."""
-    is_convolution = sample.operator.name.startswith("conv")
-    return is_convolution and len(sample.shapes) == 3 and lowering not in CPU_LOWERINGS
+    """A GPU returns a half-precision product in half precision; test_gpu.py bounds this."""
+    is_product = sample.operator.name.startswith(("conv", "dense"))
+    return is_product and len(sample.shapes) == 3 and lowering not in CPU_LOWERINGS
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from references.softmax import Truth, results, sample
 import jaxact
 from jaxact import log_softmax, softmax
 
-LOWERINGS = ["native", "cpu", "portable", "gpu"]
+LOWERINGS = ["native", "cpu", "portable", "gpu", "gpu:few_passes"]
 OPERATORS = {"softmax": softmax, "log_softmax": log_softmax}
 INF, NAN, BF16 = np.inf, np.nan, jnp.bfloat16
 close = partial(np.testing.assert_allclose, rtol=1e-6)
@@ -45,9 +45,10 @@ def assert_within_bounds(truth, actual, dtype):
         *[(length, np.float32, 1, "native") for length in (32, 33)],
         (7, BF16, 3, "native"),
         (1001, np.float32, 0.3, "native"),
-        *[(10**6, np.float32, 1, lowering) for lowering in LOWERINGS],
+        *[(10**6, np.float32, 1, lowering) for lowering in LOWERINGS[:-1]],
         *[(10**6, BF16, 1, lowering) for lowering in ("native", "gpu")],
         (10**6, np.float16, 1, "native"),
+        (2**14, np.float32, 1, "gpu"),
         (1001, np.float16, 0.3, "gpu"),
         (1001, np.float64, 0.3, "gpu"),
         (10**6, np.float64, 1, "native"),
@@ -142,7 +143,7 @@ def test_small_inputs_that_the_peers_get_wrong(lowering):
     np.testing.assert_array_equal(log_p, np.float16(-np.log(70_000)))
 
 
-@pytest.mark.parametrize("lowering", ["native", "cpu", "gpu"])
+@pytest.mark.parametrize("lowering", ["native", "cpu", "gpu", "gpu:few_passes"])
 def test_finite_whatever_the_caller_fuses_in(lowering):
     def calls(x, y, temperature):
         return [

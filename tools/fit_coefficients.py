@@ -64,6 +64,13 @@ FITS = (
         plans={"float32": ((0, 1), 5, 0), "float64": ((0, 1), 17, 0)},
     ),
     Fit(
+        "LOG1P_NEAR_0",
+        "log1p(g) = g - g**2 / (2 + g P(g))",
+        target=lambda g: (g / shortfall(g) - 2) / g,
+        weight=lambda g: shortfall(g) ** 2 * g / mp.log1p(g),
+        plans={"float32": ((-0.324, 0.354), 5, 0), "float64": ((-0.324, 0.354), 16, 0)},
+    ),
+    Fit(
         "LOG1M",
         "log1p(-f) = -f - f**2 P(f)",
         target=lambda f: -(mp.log1p(-f) + f) / f**2,

@@ -36,7 +36,7 @@ KERNELS = """
 {value}
 {slope}
 const Kernel {name}_kernel("{name}", plan_value<{name}_value>);
-const Kernel {name}_grad_kernel("{name}_grad", plan_gradient<{name}_slope>);
+const Kernel {name}_grad_kernel("{name}_grad", plan_gradient<{name}_slope, Use::{use}>);
 """
 TAIL = """
 }}  // namespace
@@ -47,12 +47,12 @@ Loop* value_loop(Index number) {{
 
 }}  // namespace jaxact
 """
-CASE = "  if (number == {number}) return loop<{name}_value, false>;\n"
+CASE = "  if (number == {number}) return loop<{name}_value, Use::kValue>;\n"
 LONGEST_EXPRESSION = 36
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "shift_left": "<<"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+    **{"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 FUNCTIONS = {
     "neg": "negate",
@@ -87,9 +87,16 @@ def apply(equation: JaxprEqn, values: Sequence[Value]) -> Sequence[Value]:
         return evaluate(body, values)
     if not any(isinstance(value, Node) for value in values):
         return list(map(np.asarray, _compat.bind_again(equation, values, equation.params)))
+    # A test of a parameter, which has its default value, is decided here.
+    if name == "and" and any(not isinstance(value, Node) and not value for value in values):
+        return [np.asarray(False)]
+    if name == "select_n" and not isinstance(values[0], Node):
+        return [values[1 + int(values[0])]]
     operands = tuple(map(operand, values))
     if name == "convert_element_type":
         return values if equation.invars[0].aval.dtype == np.float32 else [as_floats(*values)]
+    if name == "not":
+        return [Node("({} == 0)", operands)]
     if name == "select_n":
         return [select(*operands)]
     if name in INFIX:
@@ -167,6 +174,7 @@ def source() -> str:
         name = native.kernel_name(activation, options)
         kernels += KERNELS.format(
             name=name,
+            use="kPiecewiseSlope" if activation.is_piecewise_linear else "kSlope",
             value=function(f"{name}_value", partial(portable.value, activation, **options)),
             slope=function(f"{name}_slope", partial(portable.slope, activation, **options)),
         )

@@ -68,7 +68,8 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
     if centering.primitive is not primitives.sub_p:
         return None
     x: Any = centering.invars[0]
-    equations, vectors = [centering], list[Any](centering.invars[1:])
+    equations = [centering]
+    vectors: list[Any] = [centering.invars[1]]
     for primitive in (primitives.mul_p, primitives.add_p):
         y = equations[-1].outvars[0]
         reader = graph.sole_reader(y)
@@ -76,7 +77,8 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
             break
         equations.append(reader)
         vectors.extend(atom for atom in reader.invars if atom is not y)
-    shape, results = x.aval.shape, list[Any](equation.outvars[0] for equation in equations)
+    shape = x.aval.shape
+    results: list[Any] = [equation.outvars[0] for equation in equations]
     if len(equations) < 2 or any(y.aval.shape != shape for y in results) or not is_plain(*results):
         return None
     spanned = np.broadcast_shapes((1,) * len(shape), *(atom.aval.shape for atom in vectors))

@@ -1,13 +1,14 @@
 """Restates lax's convolutions and matrix products as jaxact's layers, where that is possible."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, primitives
 
+from jaxact import _compat
 from jaxact._accelerate.windows import crop, is_ordinary, restore
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._linear import programs
@@ -31,7 +32,7 @@ def is_dense(equation: JaxprEqn) -> bool:
     """Whether an equation is `x @ matrix`."""
     if equation.primitive is not primitives.dot_general_p:
         return False
-    x, matrix = list[Any](atom.aval for atom in equation.invars)
+    x, matrix = _compat.operand_avals(equation)
     contraction, batch = equation.params["dimension_numbers"]
     return matrix.ndim == 2 and contraction == ((x.ndim - 1,), (0,)) and batch == ((), ())
 

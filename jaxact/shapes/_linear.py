@@ -43,6 +43,9 @@ class Layer(NamedTuple):
     groups: int = 1
     precision: Precision = lax.Precision.DEFAULT
     channels_first: bool = False  # Of the data. The kernel is always `kernel_shape`.
+    # The half-precision type that the caller both gives and gets. A GPU's products take and give
+    # this type, even where a primitive has wider operands or results so that a CPU rounds once.
+    half_type: np.dtype | None = None
 
     @property
     def channel_axis(self) -> int:

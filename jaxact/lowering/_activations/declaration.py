@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,19 @@ class Parameter(NamedTuple):
     default: float
 
 
+class Length(Enum):
+    SHORT = auto()  # XLA's loop keeps up with memory.
+    MEDIUM = auto()  # It keeps up with a kernel whose vectors are no wider than its own.
+    LONG = auto()
+
+
+class Formulas(NamedTuple):
+    """Those that take the place of an activation's own. They are never differentiated."""
+
+    value: Callable[..., Array] | None = None
+    slope: Callable[..., Array] | None = None
+
+
 @dataclass(frozen=True)
 class Activation:
     """An activation's formulas, each a function of a float32 or float64 array.
@@ -26,14 +40,18 @@ class Activation:
       slope: f'(x).
       curvature: f''(x), or None if f is piecewise linear. Higher derivatives differentiate this
         formula, so at 0 and at ±inf it must be right in its slope as well as its value.
+      gpu: formulas for a GPU, if the others are too slow there, or miss their bounds without fused
+        multiply-add and with a division that is 2 ULP off.
+      gpu_half: short formulas for half precision on a GPU. They still take float32 arrays.
       parameter: what the formulas take after x, if anything.
       options: the names of the formulas' static keyword arguments.
       keeps_zero: whether f(0) = 0, so that a sparse array can stay sparse.
       keeps_integers: whether `value` only selects, and so is exact in any type.
       slope_from_output: whether `slope` gives the same for f(x) as for x. The backward pass then
         keeps the output, which the next layer keeps anyway.
-      native: whether long arrays get a kernel, which pays for a formula of many steps.
-        tools/write_activation_kernels.py writes it from `value` and `slope`.
+      native: whether it has kernels, which tools/write_activation_kernels.py writes from `value`
+        and `slope`.
+      length: how many steps the formulas have, which decides where a kernel is faster than XLA.
       limits: the least and the largest value, if f only clamps x to them. Other operators' kernels
         can then apply it.
       aliases: other names under which `jaxact.activation` finds it.
@@ -45,12 +63,15 @@ class Activation:
     value: Callable[..., Array]
     slope: Callable[..., Array]
     curvature: Callable[..., Array] | None
+    gpu: Formulas | None = None
+    gpu_half: Formulas | None = None
     parameter: Parameter | None = None
     options: tuple[str, ...] = ()
     keeps_zero: bool = False
     keeps_integers: bool = False
     slope_from_output: bool = False
     native: bool = False
+    length: Length = Length.LONG
     limits: tuple[float, float] | None = None
     aliases: tuple[str, ...] = ()
     replaces: str | None = None

@@ -14,6 +14,7 @@ from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._native.call import Attribute, call_kernel
 
 
+# Not a named tuple, since JAX takes a weak reference to a callable parameter.
 @dataclass(frozen=True, repr=False)
 class Following:
     """An activation that follows another operator, as a parameter of that one's primitive."""

@@ -1,6 +1,7 @@
 """An activation and its first derivative through the kernels that src/formulas.cc defines."""
 
 import math
+import os
 import zlib
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +9,7 @@ from functools import partial
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Length
 from jaxact.lowering._core.dispatch import Candidate, Target
 from jaxact.lowering._native import library
 from jaxact.lowering._native.call import (
@@ -18,9 +19,14 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import Shape
 
 # On fewer values, a kernel saves less than XLA does by fusing the formula with its neighbours.
 _LEAST_VALUES = 2**11
+# XLA's loops have 256-bit vectors, even with AVX-512.
+_XLA_LANES = 8
+# XLA leaves a shorter row to one thread.
+_LEAST_SPLIT_LENGTH = 2**16
 
 
 def kernel_name(activation: Activation, options: Mapping[str, object]) -> str:
@@ -60,10 +66,27 @@ def _declines(target: Target, *operands: Shaped, order: int = 0, **_: object) ->
     return unsupported_isa() or unsupported_type(operands[0].dtype)
 
 
-def _loses(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:
-    values = target.examples * math.prod(x.shape)
-    return "so few values are best fused" if values < _LEAST_VALUES else None
+def _splits_rows_unevenly(shape: Shape) -> bool:
+    """Whether XLA's threads get unequal parts of a row, for which it has no vectorised loop."""
+    *rows, length = [size for size in shape if size > 1] or [1]
+    parts = math.ceil((os.cpu_count() or 1) / math.prod(rows))
+    return length >= _LEAST_SPLIT_LENGTH and length % parts != 0
+
+
+def _loses(
+    activation: Activation, target: Target, x: Shaped, *_: Shaped, **__: object
+) -> str | None:
+    if target.examples * math.prod(x.shape) < _LEAST_VALUES:
+        return "so few values are best fused"
+    if activation.length is Length.MEDIUM:
+        keeps_up = library.loaded().lanes <= _XLA_LANES and x.dtype == np.float32
+    else:
+        keeps_up = activation.length is Length.SHORT
+    if keeps_up and not _splits_rows_unevenly((target.examples, *x.shape)):
+        return "XLA's loop is as fast, and fuses with its neighbours"
+    return None
 
 
 def candidate(activation: Activation) -> Candidate:
-    return native_candidate("elementwise_kernel", partial(_run, activation), _declines, _loses)
+    run, loses = partial(_run, activation), partial(_loses, activation)
+    return native_candidate("elementwise_kernel", run, _declines, loses)

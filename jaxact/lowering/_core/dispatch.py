@@ -33,6 +33,16 @@ def accepts_all(target: Target, *operands: Shaped, **params: object) -> None:
     return None
 
 
+def first_reason(*questions: Declines) -> Declines:
+    """Asks each of them in turn."""
+
+    def answer(target: Target, *operands: Shaped, **params: object) -> str | None:
+        reasons = (question(target, *operands, **params) for question in questions)
+        return next(filter(None, reasons), None)
+
+    return answer
+
+
 class Candidate(NamedTuple):
     """One way to compute a primitive.
 

@@ -33,9 +33,8 @@ def implementation(name: Implementation) -> AbstractContextManager[None]:
     """A context that chooses how operators traced inside it, and their gradients, are computed.
 
     `"auto"` takes the fastest lowering that supports each call, `"xla"` the platform's tuned
-    StableHLO without native kernels, and `"portable"` the plain formula. `"decomposed"` is `"xla"`
-    except on a GPU, where it computes transposed and depthwise convolutions by phases and shifted
-    slices. The setting is thread-local and part of `jit`'s cache key.
+    StableHLO without native kernels, and `"portable"` the plain formula. `"decomposed"` is another
+    name for `"xla"`. The setting is thread-local and part of `jit`'s cache key.
 
     >>> with jaxact.implementation("portable"):
     ...     print(jaxact.explain(jaxact.relu, jnp.ones(3))[0].implementation)

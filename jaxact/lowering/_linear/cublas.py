@@ -1,4 +1,4 @@
-"""Dense for cuBLAS: half-precision operands stay half, and the product asks for float32."""
+"""Dense for cuBLAS: one `dot_general`, in which half precision stays half."""
 
 from jaxact.lowering._core.dispatch import GPU, Candidate
 from jaxact.lowering._linear import portable

@@ -1,12 +1,12 @@
 """Convolution in the forms that XLA hands to cuDNN.
 
 Half-precision operands stay half, and so does the result, because XLA would otherwise widen the
-operands and lose the tensor cores. cuDNN accumulates in float32 by itself. XLA recognises its two
-backward convolutions in the transposes that JAX derives.
+operands and lose the tensor cores. cuDNN accumulates in float32 by itself. The gradients are the
+transposes that JAX derives, in most of which XLA recognises cuDNN's backward convolutions.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,40 @@ from jaxact.lowering._core.dispatch import GPU, Candidate
 from jaxact.lowering._linear.convolution import declines_integers, lax_conv
 from jaxact.lowering._linear.products import keeping_half
 from jaxact.shapes._core.geometry import Geometry
-from jaxact.shapes._core.sizes import is_static
+from jaxact.shapes._core.sizes import Dim, is_static
 from jaxact.shapes._linear import Layer
 
 # cuDNN limits a tensor to "2 Giga-elements", without saying which giga. This is the lower reading.
 MAX_ELEMENTS = 2 * 10**9
 
 
-def _batch_parts(data: Array, layer: Layer) -> list[Array]:
-    """`data` in slices along the batch, for which x and y are both small enough."""
+def _sizes(layer: Layer) -> list[Dim]:
+    """One example's entries in x and in y. XLA copies x into its padding where that is uneven."""
     geometry = layer.geometry
-    batch = geometry.batch(data.shape)
-    examples = math.prod(batch)
-    sizes = (
-        math.prod(geometry.inputs) * layer.in_channels,
+    return [
+        math.prod(geometry.padded) * layer.in_channels,
         math.prod(geometry.outputs) * layer.out_channels,
-    )
+    ]
+
+
+def _sizes_with_zeros(layer: Layer) -> list[Dim]:
+    """Those of a gradient, which XLA may run as a forward convolution on a copy of dy.
+
+    It does so for a strided layer that is grouped or dilated. The copy has zeros between its
+    entries and around them.
+    """
+    geometry = layer.geometry
+    is_strided, is_dilated = (set(steps) != {1} for steps in (geometry.stride, geometry.dilation))
+    if not is_strided or (layer.groups == 1 and not is_dilated):
+        return _sizes(layer)
+    spread = (n + extent - 1 for n, extent in zip(geometry.padded, geometry.extent, strict=True))
+    return [*_sizes(layer), math.prod(spread) * layer.out_channels]
+
+
+def _batch_parts(data: Array, layer: Layer, sizes: Sequence[Dim]) -> list[Array]:
+    """`data` in slices along the batch, whose arrays of `sizes` an example are small enough."""
+    batch = layer.geometry.batch(data.shape)
+    examples = math.prod(batch)
     if not is_static(examples, *sizes) or examples * max(sizes) <= MAX_ELEMENTS:
         return [data]
     step = max(MAX_ELEMENTS // max(sizes), 1)
@@ -40,16 +58,18 @@ def _batch_parts(data: Array, layer: Layer) -> list[Array]:
     return [flat[start : start + step] for start in range(0, examples, step)]
 
 
-def in_batch_parts(fn: Callable[[Array], Array], data: Array, layer: Layer) -> Array:
+def _in_batch_parts(
+    fn: Callable[[Array], Array], data: Array, layer: Layer, sizes: Sequence[Dim]
+) -> Array:
     """`fn(data)`, a few examples at a time if cuDNN needs that."""
-    whole = jnp.concatenate([fn(part) for part in _batch_parts(data, layer)])
+    whole = jnp.concatenate([fn(part) for part in _batch_parts(data, layer, sizes)])
     return whole.reshape(
         *layer.geometry.batch(data.shape), *whole.shape[-layer.geometry.rank - 1 :]
     )
 
 
 def _forward(x: Array, kernel: Array, layer: Layer) -> Array:
-    return in_batch_parts(lambda x: lax_conv(x, kernel, layer), x, layer)
+    return _in_batch_parts(lambda x: lax_conv(x, kernel, layer), x, layer, _sizes(layer))
 
 
 def _safe_to_transpose(geometry: Geometry) -> Geometry:
@@ -79,7 +99,7 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
             dx = lax.slice_in_dim(dx, start, start + axis.inputs, axis=axis.dimension)
         return dx
 
-    return in_batch_parts(transposed, dy, layer)
+    return _in_batch_parts(transposed, dy, layer, _sizes_with_zeros(layer))
 
 
 def _kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
@@ -88,7 +108,8 @@ def _kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
         kernel = jax.ShapeDtypeStruct(shape, x.dtype)
         return jax.linear_transpose(lambda kernel: lax_conv(x, kernel, layer), kernel)(dy)[0]
 
-    parts = list(zip(_batch_parts(x, layer), _batch_parts(dy, layer), strict=True))
+    sizes = _sizes_with_zeros(layer)
+    parts = list(zip(_batch_parts(x, layer, sizes), _batch_parts(dy, layer, sizes), strict=True))
     if len(parts) == 1:
         return transposed(*parts[0])
     # Partial sums in half precision would each be rounded before they cancel.

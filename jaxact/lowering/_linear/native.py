@@ -32,6 +32,8 @@ _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F3
 _PAIRED_CHANNELS = 16
 # Fewer outputs leave lanes idle in the kernel gradient, whose vectors run along them.
 _THIN = 16
+# It packs x only for many outputs. Otherwise it reads x in columns, which is slow on wide rows.
+_FEW_OUTPUTS, _WIDE = 64, 256
 
 
 def float32_bias(bias: Array | None, channels: int) -> Array:
@@ -80,10 +82,16 @@ def _convolve(
     return y.astype(dtype)
 
 
+def _is_faster_transposed(layer: Layer) -> bool:
+    """Whether a kernel's gradient is better computed with x and dy in each other's place."""
+    most = _FEW_OUTPUTS if layer.in_channels >= _WIDE else min(layer.in_channels, _THIN)
+    return layer.is_matrix and layer.out_channels < most
+
+
 def kernel_gradient(
     name: str, x: Array, dy: Array, *, layer: Layer, dtype: np.dtype, paired: bool = False
 ) -> Array:
-    if layer.is_matrix and layer.out_channels < min(layer.in_channels, _THIN) and not paired:
+    if _is_faster_transposed(layer) and not paired:
         swapped = layer._replace(in_channels=layer.out_channels, out_channels=layer.in_channels)
         return kernel_gradient(name, dy, x, layer=swapped, dtype=dtype).mT
     (gradient,) = call_kernel(

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import pad_spatial
-from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Target, overruled
-from jaxact.lowering._linear import cudnn, portable
-from jaxact.lowering._linear.convolution import declines_integers, lax_conv
+from jaxact.lowering._core.dispatch import CPU, Candidate, Target
+from jaxact.lowering._linear import portable
+from jaxact.lowering._linear.convolution import lax_conv
 from jaxact.lowering._linear.groups import swap_channels
-from jaxact.lowering._linear.products import keeping_half, widening
+from jaxact.lowering._linear.products import widening
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
@@ -25,7 +25,7 @@ from jaxact.shapes._linear import Layer
 _MOST_PHASES = 16
 
 
-def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
+def _by_phases(dy: Array, kernel: Array, layer: Layer) -> Array:
     geometry, kernel = layer.geometry, swap_channels(kernel, layer.groups)
     rank, stride = geometry.rank, geometry.stride
     batch, channels = geometry.batch(dy.shape), kernel.shape[-1]
@@ -64,36 +64,24 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
     return lax.slice(dx, (0,) * dx.ndim, (*batch, *geometry.inputs, channels))
 
 
-def _on_cpu(dy: Array, kernel: Array, layer: Layer) -> Array:
+def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
     # The phases pad dy's border with zeros, which an infinite weight would turn into NaNs.
     return lax.cond(
         jnp.isfinite(kernel).all(),
-        lambda dy, kernel: _data_gradient(dy, kernel, layer),
+        lambda dy, kernel: _by_phases(dy, kernel, layer),
         lambda dy, kernel: portable.data_gradient(dy, kernel, layer),
         dy,
         kernel,
     )
 
 
-def _on_gpu(dy: Array, kernel: Array, layer: Layer) -> Array:
-    return cudnn.in_batch_parts(lambda dy: _data_gradient(dy, kernel, layer), dy, layer)
-
-
-def _unsuitable(geometry: Geometry) -> str | None:
-    if not is_static(*geometry.low):
+def _declines(target: Target, *_: Shaped, layer: Layer, **__: object) -> str | None:
+    if layer.groups > 1:
+        return "the convolution has groups"
+    if not is_static(*layer.geometry.low):
         return "the padding is symbolic, so the phases are not known"
-    return "the stride has too many phases" if math.prod(geometry.stride) > _MOST_PHASES else None
+    is_short = math.prod(layer.geometry.stride) <= _MOST_PHASES
+    return None if is_short else "the stride has too many phases"
 
 
-def _cpu_declines(target: Target, *_: Shaped, layer: Layer, **__: object) -> str | None:
-    return "the convolution has groups" if layer.groups > 1 else _unsuitable(layer.geometry)
-
-
-def _gpu_declines(target: Target, dy: Shaped, *_: Shaped, layer: Layer, **__: object) -> str | None:
-    if target.setting.implementation != "decomposed":
-        return overruled(target)
-    return declines_integers(target, dy) or _unsuitable(layer.geometry)
-
-
-CPU_DATA_GRADIENT = Candidate("phases", widening(_on_cpu), CPU, _cpu_declines)
-GPU_DATA_GRADIENT = Candidate("cudnn_phases", keeping_half(_on_gpu), GPU, _gpu_declines)
+DATA_GRADIENT = Candidate("phases", widening(_data_gradient), CPU, _declines)

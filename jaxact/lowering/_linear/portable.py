@@ -16,27 +16,32 @@ from jaxact.shapes._core.sizes import Dim, is_empty, other_axes
 from jaxact.shapes._linear import Layer
 
 
+def _product_type(x: Array, layer: Layer) -> np.dtype:
+    """A product is summed in float32 even where it is asked for in half precision."""
+    return x.dtype if layer.half_type is not None and x.itemsize == 2 else accumulator_type(x.dtype)
+
+
 def matmul(x: Array, matrix: Array, layer: Layer) -> Array:
     """`x` times the block-diagonal matrix whose blocks stand side by side in `matrix`."""
-    groups, precision, wide = layer.groups, layer.precision, accumulator_type(x.dtype)
+    groups, precision, dtype = layer.groups, layer.precision, _product_type(x, layer)
     if groups == 1 and x.shape[-1] == 1:
         # XLA would widen all of a half-precision x before a product, but fuses this.
         return widen(x) * to_rank(widen(matrix[0]), x.ndim)
     if groups == 1:
-        return lax.dot_general(x, matrix, (((x.ndim - 1,), (0,)), ((), ())), precision, wide)
+        return lax.dot_general(x, matrix, (((x.ndim - 1,), (0,)), ((), ())), precision, dtype)
     x, blocks = split_groups(x, groups), split_groups(matrix, groups)
-    y = jnp.einsum("...gi,igo->...go", x, blocks, precision=precision, preferred_element_type=wide)
+    y = jnp.einsum("...gi,igo->...go", x, blocks, precision=precision, preferred_element_type=dtype)
     return merge_groups(y)
 
 
 def outer_sum(x: Array, dy: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by its matrix."""
-    groups, precision, wide = layer.groups, layer.precision, accumulator_type(x.dtype)
+    groups, precision, dtype = layer.groups, layer.precision, _product_type(x, layer)
     rows, group = tuple(range(x.ndim - 1)), (x.ndim - 1,)
     if groups == 1:
-        return lax.dot_general(x, dy, ((rows, rows), ((), ())), precision, wide)
+        return lax.dot_general(x, dy, ((rows, rows), ((), ())), precision, dtype)
     x, dy = split_groups(x, groups), split_groups(dy, groups)
-    blocks = lax.dot_general(x, dy, ((rows, rows), (group, group)), precision, wide)
+    blocks = lax.dot_general(x, dy, ((rows, rows), (group, group)), precision, dtype)
     return merge_groups(jnp.swapaxes(blocks, 0, 1))
 
 
@@ -44,8 +49,8 @@ def transposed_matmul(dy: Array, kernel: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by x, for a kernel with one tap."""
     if layer.groups > 1 or dy.shape[-1] == 1:
         return matmul(dy, flatten_taps(swap_channels(kernel, layer.groups))[0], layer)
-    summed, wide = ((dy.ndim - 1,), (1,)), accumulator_type(dy.dtype)
-    return lax.dot_general(dy, flatten_taps(kernel)[0], (summed, ((), ())), layer.precision, wide)
+    summed, dtype = ((dy.ndim - 1,), (1,)), _product_type(dy, layer)
+    return lax.dot_general(dy, flatten_taps(kernel)[0], (summed, ((), ())), layer.precision, dtype)
 
 
 def forward(x: Array, kernel: Array, layer: Layer) -> Array:
@@ -105,22 +110,20 @@ class _Blocks(NamedTuple):
 
 
 def kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
-    return tap_by_tap(lambda patch: outer_sum(patch, dy, layer), x, dy, layer, loops.rolled)
+    return tap_by_tap(lambda patch: outer_sum(patch, dy, layer), x, dy, layer)
 
 
-def tap_by_tap(
-    per_tap: Callable[[Array], Array], x: Array, dy: Array, layer: Layer, unroll: loops.Unroll
-) -> Array:
+def tap_by_tap(per_tap: Callable[[Array], Array], x: Array, dy: Array, layer: Layer) -> Array:
     """A kernel's gradient, where `per_tap` gives one tap's matrix from the inputs that it reads."""
     geometry, matrix = layer.geometry, (x.shape[-1] // layer.groups, dy.shape[-1])
     if is_empty(x.shape) or is_empty(dy.shape):
         return jnp.zeros((*geometry.window, *matrix), x.dtype)
 
     def set_tap(dw: Array, tap: loops.Index, patch: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(dw, per_tap(patch), tap, 0)
+        return lax.dynamic_update_index_in_dim(dw, widen(per_tap(patch)), tap, 0)
 
     zeros = jnp.zeros((geometry.taps, *matrix), accumulator_type(x.dtype))
-    dw = taps.fold_taps(set_tap, zeros, [taps.Padded(x, 0)], geometry, unroll)
+    dw = taps.fold_taps(set_tap, zeros, [taps.Padded(x, 0)], geometry, loops.rolled)
     return dw.reshape(*geometry.window, *matrix)
 
 

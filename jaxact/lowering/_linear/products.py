@@ -48,11 +48,17 @@ def widening(product: Product) -> Formula:
 
 
 def keeping_half(product: Product) -> Formula:
-    """The lowering that keeps half-precision operands half where it can, for the tensor cores."""
+    """The lowering that keeps half precision half where it can, for the tensor cores.
+
+    A layer with a `half_type` has its product rounded to that type before the bias is added. Only
+    then does XLA make the two one kernel, with no float32 array in between.
+    """
 
     def multiply(a: Array, b: Array, layer: Layer, dtype: np.dtype) -> Array:
+        if layer.half_type is not None:
+            return product(a.astype(layer.half_type), b.astype(layer.half_type), layer)
         wide = widest_accumulator(a.dtype, b.dtype, dtype)
-        # A matrix product of half-precision operands gives float32, but a convolution gives half.
+        # A matrix product of half-precision operands can give float32, but a convolution cannot.
         fits = dtype == a.dtype or (layer.geometry.rank == 0 and wide == np.float32)
         if a.dtype != b.dtype or not fits:
             a, b = a.astype(wide), b.astype(wide)
@@ -71,10 +77,10 @@ def _lower(
     layer: Layer,
     dtype: np.dtype,
 ) -> Array:
-    """`multiply` gives the product in the type that it was accumulated in."""
+    """The bias and the epilogue are applied in the type that `multiply` gives."""
     if is_float64(layer.precision):
         wide = np.promote_types(accumulator_type(a.dtype), np.float64)
-        layer = layer._replace(precision=lax.Precision.HIGHEST)
+        layer = layer._replace(precision=lax.Precision.HIGHEST, half_type=None)
         with jax.enable_x64(True):
             a, b = a.astype(wide), b.astype(wide)
             return _lower(multiply, a, b, bias, epilogue, layer=layer, dtype=dtype)

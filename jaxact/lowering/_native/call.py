@@ -14,7 +14,15 @@ from jax import Array, ShapeDtypeStruct
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxact.lowering._core.dispatch import CPU, Candidate, Declines, Formula, Target, accepts_all
+from jaxact.lowering._core.dispatch import (
+    CPU,
+    Candidate,
+    Declines,
+    Formula,
+    Target,
+    accepts_all,
+    first_reason,
+)
 from jaxact.lowering._native import library
 from jaxact.shapes._core.operands import Shaped
 
@@ -33,15 +41,15 @@ def native_candidate(
     niche: bool = False,
 ) -> Candidate:
     """A candidate whose `run` calls a kernel. It also declines wherever none can run."""
+    return Candidate(name, run, CPU, first_reason(_no_kernels, declines), loses, niche, native=True)
 
-    def any_reason(target: Target, *operands: Shaped, **params: object) -> str | None:
-        if target.exported:
-            return "an exported program must run without jaxact"
-        if target.partitioned:
-            return "the program is sharded automatically; kernels run inside shard_map"
-        return library.status().problem or declines(target, *operands, **params)
 
-    return Candidate(name, run, CPU, any_reason, loses, niche, native=True)
+def _no_kernels(target: Target, *_: Shaped, **__: object) -> str | None:
+    if target.exported:
+        return "an exported program must run without jaxact"
+    if target.partitioned:
+        return "the program is sharded automatically; kernels run inside shard_map"
+    return library.status().problem
 
 
 def call_kernel(

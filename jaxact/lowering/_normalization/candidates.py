@@ -6,13 +6,16 @@ from jaxact.lowering._normalization import (
     float64,
     native,
     native_rows,
+    one_pass,
     portable,
+    row_chain,
     two_pass,
 )
 
 MOMENTS = [
     native.MOMENTS,
     float64.MOMENTS,
+    one_pass.MOMENTS,
     two_pass.MOMENTS,
     Candidate("portable", portable.moments),
 ]
@@ -29,9 +32,10 @@ AFFINE_GRADIENT = [
 ROW_NORM = [
     native_rows.VALUE,
     float64.VALUE,
+    row_chain.VALUE,
 ]
 ROW_NORM_GRADIENT = [
     native_rows.GRADIENT,
-    float64.GRADIENT,
+    closed_form.TINY_GRADIENT,
     closed_form.GRADIENT,
 ]

@@ -5,15 +5,17 @@ forward pass, as in a `scan`. On CPU it is still the faster of the two, through 
 kernels. src/row_norm_grad.cc has the formulas.
 """
 
+import math
 from collections.abc import Sequence
 
 from jax import Array
 
 from jaxact.lowering._core.arrays import sum_to_shape, to_rank, widen
-from jaxact.lowering._core.dispatch import GPU, Candidate, Target
-from jaxact.lowering._normalization import portable
+from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Target
+from jaxact.lowering._normalization import float64, portable
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, X, split_saved
 from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import reduced_shape
 
 
 def _gradient(
@@ -21,10 +23,17 @@ def _gradient(
 ) -> list[Array]:
     (x, _eps, scale, *_bias), coefficients = split_saved(rest)
     dy, rows = widen(dy), portable.Sample(widen(x), None, axes)
-    z = portable.affine(x, *coefficients, dtype=dy.dtype)
-    g = dy * to_rank(scale, x.ndim)
-    g_centered = g - rows.mean(g) if centered else g
-    dx = (g_centered - z * rows.mean(g * z)) * (coefficients.prescale * coefficients.slope)
+    prescale, center, slope, intercept = coefficients
+    u, g = portable.deviation(x, prescale, center), dy * to_rank(scale, x.ndim)
+    z, along_z = u * slope + intercept, rows.mean(g * u) * slope
+    if centered:
+        # Subtracting the mean from g first would start a chain of reductions, as in row_chain.py,
+        # which takes long to compile and keeps the parameters' sums out of dx's kernel.
+        mean = rows.mean(g)
+        explained = z * (along_z + mean * intercept) + mean
+    else:
+        explained = z * along_z
+    dx = (g - explained) * (prescale * slope)
     terms = {X: dx, SCALE: dy * z, BIAS: dy}
     return [sum_to_shape(terms[i], rest[i].shape).astype(rest[i].dtype) for i in wanted]
 
@@ -33,4 +42,13 @@ def _declines(target: Target, *_: Shaped, wanted: Sequence[int], **__: object) -
     return "it gives no gradient by eps" if EPS in wanted else None
 
 
+def _loses_on_cpu(
+    target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
+) -> str | None:
+    """A single row has no sums over the rows, which are what the kernel saves."""
+    is_one_row = target.examples * math.prod(reduced_shape(dy.shape, axes)) == 1
+    return None if is_one_row else float64.loses(target, dy)
+
+
+TINY_GRADIENT = Candidate("few_loops", _gradient, CPU, _declines, _loses_on_cpu, niche=True)
 GRADIENT = Candidate("closed_form", _gradient, GPU, _declines)

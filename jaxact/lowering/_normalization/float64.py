@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import CPU, Candidate, Target, overruled
-from jaxact.lowering._normalization import closed_form
 from jaxact.lowering._normalization.operands import Moments
-from jaxact.lowering._normalization.portable import prescale_for
+from jaxact.lowering._normalization.portable import prescale_for, scale_and_shift
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static, reduced_shape
 
@@ -78,8 +76,7 @@ def _row_norm(
         z = ((x.astype(np.float64) - origin - shift) * inverse).astype(np.float32)
         prescale, center, mean, _ = statistics.moments(jnp.sqrt(jnp.abs(eps)))
         slope = (inverse / prescale.astype(np.float64)).astype(np.float32)
-    y = z * to_rank(scale, x.ndim)
-    y = (y if bias is None else y + to_rank(bias, x.ndim)).astype(x.dtype)
+    y = scale_and_shift(z, scale, bias, x.dtype)
     return [y, prescale, center, slope, -mean * slope] if save else [y]
 
 
@@ -97,16 +94,5 @@ def loses(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:
     return None if is_tiny else "on so many values, float64 costs more than further loops"
 
 
-def gradient_loses(
-    target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
-) -> str | None:
-    """A single row has no sums over the rows, which are what the kernel saves."""
-    is_one_row = target.examples * math.prod(reduced_shape(dy.shape, axes)) == 1
-    return None if is_one_row else loses(target, dy)
-
-
 MOMENTS = Candidate("float64", _moments, CPU, _declines, loses, niche=True)
 VALUE = Candidate("float64", _row_norm, CPU, _declines, loses, niche=True)
-GRADIENT = closed_form.GRADIENT._replace(
-    name="few_loops", platforms=CPU, loses=gradient_loses, niche=True
-)

@@ -17,7 +17,7 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.lowering._native.rows import row_attributes, row_length, unsupported_rows
-from jaxact.lowering._normalization import float64
+from jaxact.lowering._normalization import closed_form
 from jaxact.lowering._normalization.native import statistic_type
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, Coefficients, X, split_saved
 from jaxact.shapes._core.operands import Shaped
@@ -120,7 +120,7 @@ def _gradient_declines(
 def _gradient_loses(
     target: Target, dy: Shaped, *_: Shaped, axes: Sequence[int], **__: object
 ) -> str | None:
-    is_small = float64.gradient_loses(target, dy, axes=axes) is None
+    is_small = closed_form.TINY_GRADIENT.loses(target, dy, axes=axes) is None
     return "so few values or rows do not repay a kernel's call" if is_small else None
 
 

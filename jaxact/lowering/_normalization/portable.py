@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxact.lowering._activations.epilogue import Following
-from jaxact.lowering._core.arrays import power_of_two_above, widen
+from jaxact.lowering._core.arrays import power_of_two_above, to_rank, widen
 from jaxact.lowering._normalization.operands import Moments
 from jaxact.shapes._core.sizes import Shape
 
@@ -97,6 +97,12 @@ def affine(
 ) -> Array:
     y = deviation(x, prescale, center) * slope + intercept
     return (y if activation is None else activation(y)).astype(dtype)
+
+
+def scale_and_shift(z: Array, scale: Array, bias: Array | None, dtype: np.dtype) -> Array:
+    """A layer or RMS normalisation's result, from the standardised rows."""
+    y = z * to_rank(scale, z.ndim)
+    return (y if bias is None else y + to_rank(bias, z.ndim)).astype(dtype)
 
 
 def affine_gradient(

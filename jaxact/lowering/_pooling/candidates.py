@@ -1,16 +1,26 @@
 """The ways to compute each primitive of pooling, in the order in which they are asked."""
 
 from jaxact.lowering._core.dispatch import Candidate
-from jaxact.lowering._pooling import gathers, lazy_rescue, native, portable, unrolled
+from jaxact.lowering._pooling import (
+    gathers,
+    lazy_rescue,
+    mirrored,
+    native,
+    one_pass,
+    portable,
+    unrolled,
+)
 
 SUM = [
     *native.SUM,
     lazy_rescue.SUM,
+    one_pass.SUM,
     Candidate("portable", portable.sum_pool),
 ]
 SUM_GRADIENT = [
     *native.SUM_GRADIENT,
     unrolled.row_by_row(portable.sum_pool_gradient),
+    mirrored.SUM_GRADIENT,
     unrolled.whole_window(portable.sum_pool_gradient),
     Candidate("portable", portable.sum_pool_gradient),
 ]

@@ -15,7 +15,9 @@ _FEW_CHANNELS, _VERY_FEW_CHANNELS = 7, 3
 _LEAST_PIXELS = 16
 
 
-def is_tiny(target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object) -> str | None:
+def has_few_terms(
+    target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object
+) -> str | None:
     terms = target.examples * math.prod(geometry.output_shape(x.shape)) * geometry.taps
     is_few = is_static(terms) and terms <= _MOST_TINY_TERMS
     return "so few values are best left to the plain formula" if is_few else None

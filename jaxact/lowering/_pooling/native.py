@@ -1,13 +1,19 @@
 """Max and sum pooling through the kernels."""
 
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxact.lowering._core.dispatch import Candidate, Declines, Formula, Target, accepts_all
+from jaxact.lowering._core.dispatch import (
+    Candidate,
+    Declines,
+    Formula,
+    Target,
+    accepts_all,
+    first_reason,
+)
 from jaxact.lowering._native.call import (
     Attribute,
     call_kernel,
@@ -102,22 +108,17 @@ def _sum_declines(
     return _declines(target, x, geometry=geometry)
 
 
+def _planes_decline(
+    target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object
+) -> str | None:
+    return unsupported_planes(geometry, x.shape[-1])
+
+
 def _candidates(run: Formula, declines: Declines, loses: Declines = accepts_all) -> list[Candidate]:
     """The kernel whose vectors run along the image, and the one whose vectors hold channels."""
-
-    def planes_decline(
-        target: Target, x: Shaped, *rest: Shaped, geometry: Geometry, **params: object
-    ) -> str | None:
-        reason = declines(target, x, *rest, geometry=geometry, **params)
-        return reason or unsupported_planes(geometry, x.shape[-1])
-
-    def window_loses(target: Target, *operands: Shaped, **params: Any) -> str | None:
-        return loses(target, *operands, **params) or costs.is_short(target, *operands, **params)
-
-    def planes_lose(target: Target, *operands: Shaped, **params: Any) -> str | None:
-        reason = window_loses(target, *operands, **params)
-        return reason or costs.planes_lose(target, *operands, **params)
-
+    window_loses = first_reason(loses, costs.is_short)
+    planes_decline = first_reason(declines, _planes_decline)
+    planes_lose = first_reason(window_loses, costs.planes_lose)
     return [
         native_candidate(
             "plane_kernel", partial(run, "plane_"), planes_decline, planes_lose, niche=True
@@ -126,8 +127,8 @@ def _candidates(run: Formula, declines: Declines, loses: Declines = accepts_all)
     ]
 
 
-MAX = _candidates(_max, _declines, costs.is_tiny)
+MAX = _candidates(_max, _declines, costs.has_few_terms)
 ARGMAX = _candidates(_argmax, _declines)
 MAX_GRADIENT = _candidates(_max_gradient, _declines)
-SUM = _candidates(_sum, _sum_declines, costs.is_tiny)
+SUM = _candidates(_sum, _sum_declines, costs.has_few_terms)
 SUM_GRADIENT = _candidates(_sum_gradient, _declines)

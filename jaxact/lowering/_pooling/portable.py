@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import pad_spatial, widen
+from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._core.loops import LONGEST_RUN, Index, Unroll, rolled
 from jaxact.lowering._core.taps import (
     Padded,
@@ -27,7 +28,7 @@ from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, is_empty, is_static
 
 # Scaled down by this, the sum of any window is finite.
-_SHRINK = 2.0**-64
+SHRINK = 2.0**-64
 
 # A whole power up to this is computed by multiplying.
 _LARGEST_PRODUCT = 2**10
@@ -69,7 +70,7 @@ def _tiles(shape: Shape, geometry: Geometry) -> tuple[Shape, tuple[int, ...]]:
     return (*geometry.batch(shape), *split, shape[-1]), tuple(range(-2 * geometry.rank, -1, 2))
 
 
-def _window_sums(x: Array, geometry: Geometry) -> Array:
+def window_sums(x: Array, geometry: Geometry) -> Array:
     if geometry.is_tiling:
         # A plain reduction is summed as a tree, so that large windows stay accurate.
         shape, axes = _tiles(x.shape, geometry)
@@ -93,7 +94,7 @@ def _sums_along(x: Array, axis: WindowAxis, sizes: Shape) -> Array:
 
 
 def plain_sum(x: Array, geometry: Geometry, counted: Geometry | None) -> Array:
-    return divide(_window_sums(widen(x), geometry), counted)
+    return divide(window_sums(widen(x), geometry), counted)
 
 
 def is_rescued(x: Shaped) -> bool:
@@ -101,10 +102,14 @@ def is_rescued(x: Shaped) -> bool:
     return x.dtype != np.float16 and not jnp.issubdtype(x.dtype, jnp.complexfloating)
 
 
+def declines_unrescued(target: Target, x: Shaped, **_: object) -> str | None:
+    return None if is_rescued(x) else f"a sum of {x.dtype} is taken only once"
+
+
 def rescue_overflow(x: Array, y: Array, geometry: Geometry, counted: Geometry | None) -> Array:
     """`y`, the `plain_sum` of x, with each entry that is not finite taken again, scaled down."""
     return jnp.where(
-        jnp.isfinite(y), y, plain_sum(widen(x) * _SHRINK, geometry, counted) * (1 / _SHRINK)
+        jnp.isfinite(y), y, plain_sum(widen(x) * SHRINK, geometry, counted) * (1 / SHRINK)
     )
 
 

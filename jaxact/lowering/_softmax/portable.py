@@ -12,7 +12,7 @@ from jax import Array
 from jaxact.lowering._core.arrays import widen
 
 # Well above 1/2, so that rounding cannot give a row two such probabilities.
-_DOMINANT = 0.625
+DOMINANT = 0.625
 
 
 def shift(x: Array, top: Array) -> Array:
@@ -24,29 +24,29 @@ def shift(x: Array, top: Array) -> Array:
     return jnp.where(x >= top, 0, jnp.minimum(x, jnp.minimum(top, finite.max)) - top)
 
 
-def _scaled(x: Array, scale: Array | None) -> Array:
+def scaled(x: Array, scale: Array | None) -> Array:
     return x if scale is None else x * scale.astype(x.dtype)
 
 
 def _shifted(x: Array, scale: Array | None, axes: Sequence[int]) -> Array:
-    return _scaled(shift(widen(x), widen(jnp.max(x, axes, keepdims=True))), scale)
+    return scaled(shift(widen(x), widen(jnp.max(x, axes, keepdims=True))), scale)
 
 
-def _sum(x: Array, axes: Sequence[int]) -> Array:
+def row_sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(axes, keepdims=True)
 
 
 def softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
     weights = jnp.exp(_shifted(x, scale, axes))
-    y = weights * (1 / jnp.maximum(_sum(weights, axes), 1))
+    y = weights * (1 / jnp.maximum(row_sum(weights, axes), 1))
     return jnp.where(x == -np.inf, 0, y).astype(x.dtype)
 
 
 def log_softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
     shifted = _shifted(x, scale, axes)
     # The sum is kept in two parts, so that its logarithm keeps a rest far below the largest entry.
-    ties = jnp.maximum(_sum((shifted == 0).astype(shifted.dtype), axes), 1)
-    rest = _sum(jnp.where(shifted == 0, 0, jnp.exp(shifted)), axes)
+    ties = jnp.maximum(row_sum((shifted == 0).astype(shifted.dtype), axes), 1)
+    rest = row_sum(jnp.where(shifted == 0, 0, jnp.exp(shifted)), axes)
     total = ties + rest
     log_total = jnp.log(total) + (rest - (total - ties)) / total
     return jnp.where(x == -np.inf, -np.inf, shifted - log_total).astype(x.dtype)
@@ -58,12 +58,12 @@ def _centered(t: Array, p: Array, axes: Sequence[int]) -> Array:
     Since `p` sums to 1, any constant may be taken off `t` first. Taking off its value at an entry
     with p > 1/2 leaves that entry a sum of small terms instead of a difference of large ones.
     """
-    t = t - _sum(jnp.where(_is_dominant(p), t, 0), axes)
-    return t - _sum(p * t, axes)
+    t = t - row_sum(jnp.where(_is_dominant(p), t, 0), axes)
+    return t - row_sum(p * t, axes)
 
 
 def _is_dominant(p: Array) -> Array:
-    return p > _DOMINANT
+    return p > DOMINANT
 
 
 def softmax_gradient(
@@ -71,7 +71,7 @@ def softmax_gradient(
 ) -> Array:
     p = widen(y)
     dx = jnp.where(p == 0, 0, p * _centered(jnp.where(p == 0, 0, widen(dy)), p, axes))
-    return _scaled(dx, scale).astype(dy.dtype)
+    return scaled(dx, scale).astype(dy.dtype)
 
 
 def log_softmax_tangent(
@@ -79,7 +79,7 @@ def log_softmax_tangent(
 ) -> Array:
     absent = y == -np.inf
     dy = _centered(jnp.where(absent, 0, widen(dx)), jnp.exp(widen(y)), axes)
-    return _scaled(jnp.where(absent, 0, dy), scale).astype(dx.dtype)
+    return scaled(jnp.where(absent, 0, dy), scale).astype(dx.dtype)
 
 
 def log_softmax_gradient(
@@ -88,7 +88,7 @@ def log_softmax_gradient(
     absent, p = y == -np.inf, jnp.exp(widen(y))
     t, dominant = jnp.where(absent, 0, widen(dy)), _is_dominant(p)
     # For the dominant entry, 1 - p is the sum of the other probabilities.
-    others, other_p = (_sum(jnp.where(dominant, 0, a), axes) for a in (t, p))
-    total = others + _sum(jnp.where(dominant, t, 0), axes)
+    others, other_p = (row_sum(jnp.where(dominant, 0, a), axes) for a in (t, p))
+    total = others + row_sum(jnp.where(dominant, t, 0), axes)
     dx = jnp.where(dominant, t * other_p - p * others, t - p * total)
-    return _scaled(jnp.where(absent, 0, dx), scale).astype(dy.dtype)
+    return scaled(jnp.where(absent, 0, dx), scale).astype(dy.dtype)

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxact._sparse import is_sparse
+from jaxact.lowering._activations import half
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_most,
@@ -14,7 +15,7 @@ from jaxact.lowering._activations.arithmetic import (
     overflow_point,
     vanishing_point,
 )
-from jaxact.lowering._activations.declaration import Activation, Parameter
+from jaxact.lowering._activations.declaration import Activation, Formulas, Length, Parameter
 from jaxact.lowering._core.arrays import divide_by_parameter
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
@@ -37,15 +38,25 @@ def _elu_curvature(x: Array, alpha: float | Array) -> Array:
     return jnp.where(x > 0, 0, alpha * _left_exp(x).value)
 
 
+def _half_elu(x: Array, alpha: float | Array, scale: float = 1) -> Array:
+    return jnp.where(x > 0, scale * x, alpha * half.expm1(x))
+
+
+def _half_elu_slope(x: Array, alpha: float | Array, scale: float = 1) -> Array:
+    return jnp.where(x > 0, scale, alpha * jnp.exp(x))
+
+
 _ELU = Elementwise(
     Activation(
         "elu",
         value=_elu,
         slope=_elu_slope,
         curvature=_elu_curvature,
+        gpu_half=Formulas(_half_elu, _half_elu_slope),
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
         native=True,
+        length=Length.MEDIUM,
         replaces="elu",
     )
 )
@@ -79,8 +90,13 @@ _SELU = Elementwise(
         value=_selu,
         slope=lambda x: jnp.where(x > 0, _SELU_SCALE, _SELU_LEFT_SCALE * _left_exp(x).value),
         curvature=lambda x: _elu_curvature(x, _SELU_LEFT_SCALE),
+        gpu_half=Formulas(
+            lambda x: _half_elu(x, _SELU_LEFT_SCALE, _SELU_SCALE),
+            lambda x: _half_elu_slope(x, _SELU_LEFT_SCALE, _SELU_SCALE),
+        ),
         keeps_zero=True,
         native=True,
+        length=Length.MEDIUM,
         replaces="selu",
     )
 )
@@ -116,9 +132,14 @@ _CELU = Elementwise(
         value=_celu,
         slope=lambda x, alpha: jnp.where(x > 0, 1, _celu_exp(x, alpha).value),
         curvature=lambda x, alpha: jnp.where(x > 0, 0, _celu_exp(x, alpha).value / alpha),
+        gpu_half=Formulas(
+            lambda x, alpha: jnp.where(x > 0, x, alpha * half.expm1(x / alpha)),
+            lambda x, alpha: jnp.where(x > 0, 1, jnp.exp(x / alpha)),
+        ),
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
         native=True,
+        length=Length.MEDIUM,
         replaces="celu",
     )
 )

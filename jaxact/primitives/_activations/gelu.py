@@ -1,13 +1,17 @@
 """The two forms of gelu. Their derivatives are worked out at -|x|, where nothing cancels."""
 
 import math
+import operator
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact.lowering._activations import coefficients
+from jaxact.lowering._activations import coefficients, half, unfused
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_least,
@@ -22,11 +26,14 @@ from jaxact.lowering._activations.arithmetic import (
     split_constant,
     vanishing_point,
 )
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Formulas
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+# From x to |x|, clamped, and an exponential that falls as that grows.
+_Decay: TypeAlias = Callable[[Array], tuple[Array, Exp | half.Exp]]
 
 
 def _gaussian(x: Array) -> tuple[Array, Exp]:
@@ -47,19 +54,34 @@ def _normal_tail(a: Array) -> tuple[Array, Array]:
     )
 
 
-def _gelu_erf(x: Array) -> Array:
+def _gelu_erf(x: Array, divide: Callable[[Array, Array], Array] = operator.truediv) -> Array:
     a, e = _gaussian(x)
     p, q = _normal_tail(a)
     # The last product fuses with the subtraction, so it is not flushed to 0 when x is tiny.
-    return at_least(x, 0) - (a * e.scale) * ((1 + e.rest) / (2 + a * (_ROOT_TWO_PI - p / q)))
+    return at_least(x, 0) - (a * e.scale) * divide(1 + e.rest, 2 + a * (_ROOT_TWO_PI - p / q))
 
 
-def _gelu_erf_slope(x: Array) -> Array:
-    a, e = _gaussian(x)
+def _tail_ratio(a: Array) -> Array:
+    """Phi(-a) / exp(-a**2 / 2)."""
     p, q = _normal_tail(a)
     # Multiplied through by q: XLA would store a quotient that this shared with the value.
-    tail = q / (2 * q + a * (_ROOT_TWO_PI * q - p))
-    return mirrored_slope(x, e.times(tail - a * (1 / _ROOT_TWO_PI)))
+    return q / (2 * q + a * (_ROOT_TWO_PI * q - p))
+
+
+def _gelu_erf_slope(x: Array, gaussian: _Decay = _gaussian) -> Array:
+    a, e = gaussian(x)
+    return mirrored_slope(x, e.times(_tail_ratio(a) - a * (1 / _ROOT_TWO_PI)))
+
+
+def _half_gaussian(x: Array) -> tuple[Array, half.Exp]:
+    a = half.magnitude(x)
+    return a, half.exp(a * a * -0.5)
+
+
+def _half_gelu_erf(x: Array) -> Array:
+    a, e = _half_gaussian(x)
+    ratio = _tail_ratio(a)
+    return jnp.where(x < 0, e.times(-a * ratio), x * (1 - e.value * ratio))
 
 
 def _gelu_erf_curvature(x: Array) -> Array:
@@ -92,6 +114,10 @@ def _cubic_decay(x: Array) -> tuple[Array, Exp]:
     return a, _cubic_exp(a)
 
 
+def _cubic_slope(x: Array) -> Array:
+    return float(_LINEAR) + float(3 * _CUBIC) * (x * x)
+
+
 def _gelu_tanh(x: Array) -> Array:
     x = at_least(x, -_cubic_limit(x))
     # On the right the gate reaches 1 much sooner, and the exponential must stay normal.
@@ -99,28 +125,64 @@ def _gelu_tanh(x: Array) -> Array:
     return x * scale / (1 + capped)
 
 
-def _gelu_tanh_slope(x: Array) -> Array:
-    a, e = _cubic_decay(x)
-    slope = float(_LINEAR) + float(3 * _CUBIC) * (a * a)
+def _gelu_tanh_slope(x: Array, decay: _Decay = _cubic_decay) -> Array:
+    a, e = decay(x)
+    slope = _cubic_slope(a)
     return mirrored_slope(x, e.times(1 - a * slope + e.value) / one_plus_squared(e.value))
+
+
+def _gpu_gelu_tanh(x: Array) -> Array:
+    return unfused.Gate.of(_cubic_exp(x)).apply(x)
+
+
+def _gpu_gelu_tanh_slope(x: Array) -> Array:
+    """From the value's exponential, so that a kernel that gives both takes only one."""
+    lowered, is_saturated = unfused.Gate.of(_cubic_exp(x))
+    inverse = 1 / (lowered + unfused.UNIT)
+    closed = jnp.where(x < 0, 1 - unfused.UNIT * inverse, lowered * inverse)
+    slope = inverse * (1 + x * _cubic_slope(x) * closed) * unfused.UNIT
+    return jnp.where(is_saturated, jnp.clip(x, 0, 1), slope)
+
+
+def _half_cubic_decay(x: Array) -> tuple[Array, half.Exp]:
+    a = half.magnitude(x)
+    return a, half.exp(a * (float(-_LINEAR) - float(_CUBIC) * (a * a)))
+
+
+def _half_gelu_tanh(x: Array) -> Array:
+    a, e = _half_cubic_decay(x)
+    return jnp.where(x < 0, e.times(-a), x) / (1 + e.value)
 
 
 def _gelu_tanh_curvature(x: Array) -> Array:
     a, e = _cubic_decay(x)
-    slope = float(_LINEAR) + float(3 * _CUBIC) * (a * a)
+    slope = _cubic_slope(a)
     even = float(2 * _LINEAR) + float(12 * _CUBIC) * (a * a)
     odd = a * slope * slope
     return e.times(even - odd + e.value * (even + odd)) / one_plus_cubed(e.value)
 
 
+def _by_form(tanh: Callable[[Array], Array], erf: Callable[[Array], Array]) -> Callable[..., Array]:
+    return lambda x, approximate: tanh(x) if approximate else erf(x)
+
+
 _GELU = Elementwise(
     Activation(
         "gelu",
-        value=lambda x, approximate: (_gelu_tanh if approximate else _gelu_erf)(x),
-        slope=lambda x, approximate: (_gelu_tanh_slope if approximate else _gelu_erf_slope)(x),
-        curvature=lambda x, approximate: (
-            _gelu_tanh_curvature if approximate else _gelu_erf_curvature
-        )(x),
+        value=_by_form(_gelu_tanh, _gelu_erf),
+        slope=_by_form(_gelu_tanh_slope, _gelu_erf_slope),
+        curvature=_by_form(_gelu_tanh_curvature, _gelu_erf_curvature),
+        gpu=Formulas(
+            _by_form(_gpu_gelu_tanh, partial(_gelu_erf, divide=unfused.quotient)),
+            _by_form(_gpu_gelu_tanh_slope, _gelu_erf_slope),
+        ),
+        gpu_half=Formulas(
+            _by_form(_half_gelu_tanh, _half_gelu_erf),
+            _by_form(
+                partial(_gelu_tanh_slope, decay=_half_cubic_decay),
+                partial(_gelu_erf_slope, gaussian=_half_gaussian),
+            ),
+        ),
         options=("approximate",),
         keeps_zero=True,
         native=True,

@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact.lowering._activations.arithmetic import at_least, clamp, step
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Length
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
 
 def _hard_sigmoid(x: Array) -> Array:
-    return (clamp(x, -3, 3) + 3) / 6
+    return (clamp(x, -3, 3) + 3) * (1 / 6)
 
 
 _HARD_SIGMOID = Elementwise(
@@ -19,6 +19,8 @@ _HARD_SIGMOID = Elementwise(
         value=_hard_sigmoid,
         slope=lambda x: step(jnp.abs(x) < 3, x, 1 / 6),
         curvature=None,
+        native=True,
+        length=Length.SHORT,
         replaces="hard_sigmoid",
     )
 )
@@ -38,11 +40,12 @@ _HARD_SWISH = Elementwise(
     Activation(
         "hard_swish",
         value=lambda x: at_least(x, -3) * _hard_sigmoid(x),
-        slope=lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 1.5) / 3)),
+        slope=lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 1.5) * (1 / 3))),
         curvature=lambda x: jnp.where(jnp.isnan(x), x, step(jnp.abs(x) < 3, x, 1 / 3)),
         keeps_zero=True,
-        native=True,
         aliases=("hard_silu",),
+        native=True,
+        length=Length.SHORT,
         replaces="hard_silu",
     )
 )
@@ -68,6 +71,8 @@ _HARD_TANH = Elementwise(
         curvature=None,
         keeps_zero=True,
         limits=(-1, 1),
+        native=True,
+        length=Length.SHORT,
         replaces="hard_tanh",
     )
 )

@@ -50,14 +50,14 @@ class Elementwise:
         self._value = define(
             self._name,
             shape_rule=shapes.value,
-            candidates=candidates.for_formula(activation, self._value_formula),
+            candidates=candidates.for_formula(activation, portable.value),
             jvp=self._value_jvp,
             batched=(0,),
         )
         self._gradient = define(
             f"{self._name}_grad",
             shape_rule=_gradient_shape_rule(activation),
-            candidates=candidates.for_formula(activation, self._gradient_formula),
+            candidates=candidates.for_formula(activation, portable.gradient),
             jvp=self._gradient_jvp,
             transpose=self._gradient_transpose,
             batched=(0, 1),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact.lowering._activations.arithmetic import at_most, step
-from jaxact.lowering._activations.declaration import Activation, Parameter
+from jaxact.lowering._activations.declaration import Activation, Length, Parameter
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
@@ -25,6 +25,8 @@ _RELU = Elementwise(
         keeps_integers=True,
         slope_from_output=True,
         limits=(0, math.inf),
+        native=True,
+        length=Length.SHORT,
         replaces="relu",
     )
 )
@@ -49,6 +51,8 @@ _RELU6 = Elementwise(
         keeps_zero=True,
         keeps_integers=True,
         limits=(0, 6),
+        native=True,
+        length=Length.SHORT,
         replaces="relu6",
     )
 )
@@ -80,6 +84,8 @@ _LEAKY_RELU = Elementwise(
         curvature=None,
         parameter=Parameter("negative_slope", 0.01),
         keeps_zero=True,
+        native=True,
+        length=Length.SHORT,
         replaces="leaky_relu",
     )
 )

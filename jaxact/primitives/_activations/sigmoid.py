@@ -1,7 +1,9 @@
 """The logistic function."""
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxact.lowering._activations import unfused
 from jaxact.lowering._activations.arithmetic import (
     at_least,
     at_most,
@@ -14,7 +16,7 @@ from jaxact.lowering._activations.arithmetic import (
     saturation_point,
     side,
 )
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Formulas, Length
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
@@ -34,13 +36,30 @@ def _logistic_curvature(x: Array) -> Array:
     return e.value * (side(x) * e.minus_one) / one_plus_cubed(e.value)
 
 
+def _gpu_logistic_slope(x: Array) -> Array:
+    e = plain_decay(x)
+    return unfused.bell(e, e, 0.25)
+
+
+def half_logistic(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def _half_logistic_slope(x: Array) -> Array:
+    e = jnp.exp(-jnp.abs(x))
+    return e / one_plus_squared(e)
+
+
 _SIGMOID = Elementwise(
     Activation(
         "sigmoid",
         value=logistic,
         slope=logistic_slope,
         curvature=_logistic_curvature,
+        gpu=Formulas(slope=_gpu_logistic_slope),
+        gpu_half=Formulas(half_logistic, _half_logistic_slope),
         native=True,
+        length=Length.MEDIUM,
     )
 )
 

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact.lowering._activations import half, unfused
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_least,
@@ -15,7 +16,7 @@ from jaxact.lowering._activations.arithmetic import (
     saturation_point,
     vanishing_point,
 )
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Formulas
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
@@ -37,7 +38,11 @@ def _silu(x: Array) -> Array:
 
 
 def _silu_slope(x: Array) -> Array:
-    a, e = _magnitude(x), decay(x)
+    return _silu_slope_from(x, _magnitude(x), decay(x))
+
+
+def _silu_slope_from(x: Array, a: Array, e: Exp | half.Exp) -> Array:
+    """From |x|, clamped, and exp(-|x|)."""
     return mirrored_slope(x, e.times(1 - a + e.value) / one_plus_squared(e.value))
 
 
@@ -46,12 +51,25 @@ def _silu_curvature(x: Array) -> Array:
     return e.times(2 - a + e.value * (2 + a)) / one_plus_cubed(e.value)
 
 
+def _half_silu(x: Array) -> Array:
+    a = half.magnitude(x)
+    e = half.exp(-a)
+    return jnp.where(x < 0, e.times(-a), x) / (1 + e.value)
+
+
+def _half_silu_slope(x: Array) -> Array:
+    a = half.magnitude(x)
+    return _silu_slope_from(x, a, half.exp(-a))
+
+
 _SILU = Elementwise(
     Activation(
         "silu",
         value=_silu,
         slope=_silu_slope,
         curvature=_silu_curvature,
+        gpu=Formulas(value=lambda x: unfused.Gate.of(exp(-x)).apply(x)),
+        gpu_half=Formulas(_half_silu, _half_silu_slope),
         keeps_zero=True,
         native=True,
         aliases=("swish",),
@@ -81,10 +99,13 @@ def _mish(x: Array) -> Array:
 
 
 def _mish_slope(x: Array) -> Array:
+    x = at_least(at_most(x, saturation_point(x)), -vanishing_point(x))
+    return _mish_slope_from(x, exp(x))
+
+
+def _mish_slope_from(x: Array, e: Exp | half.Exp) -> Array:
     # Both derivatives are rational in w = exp(x), over powers of w**2 + 2 w + 2. The powers are
     # expanded, so that the rounding of that sum is not multiplied.
-    x = at_least(at_most(x, saturation_point(x)), -vanishing_point(x))
-    e = exp(x)
     w = e.value
     denominator = 4 + w * (8 + w * (8 + w * (4 + w)))
     left = 4 * (1 + x) + w * (6 + 4 * x + w * (4 + w))
@@ -102,12 +123,32 @@ def _mish_curvature(x: Array) -> Array:
     return e.times(4 * jnp.where(x < 0, left, right * w)) / jnp.where(x < 0, left_cube, right_cube)
 
 
+def _gpu_mish(x: Array) -> Array:
+    gate = unfused.Gate.of(exp(-x))
+    return gate.apply(x, 0.5 + 1 / (2 + 4 / unfused.UNIT * gate.lowered))
+
+
+def _half_mish_argument(x: Array) -> tuple[Array, half.Exp]:
+    """x, clamped, and its exponential."""
+    x = jnp.clip(x, -vanishing_point(x), saturation_point(x))
+    return x, half.exp(x)
+
+
+def _half_mish(x: Array) -> Array:
+    clamped, e = _half_mish_argument(x)
+    w = e.value
+    ratio = (w + 2) / (w * (w + 2) + 2)  # tanh(softrelu(x)) / w
+    return jnp.where(x < 0, e.times(clamped * ratio), x * (w * ratio))
+
+
 _MISH = Elementwise(
     Activation(
         "mish",
         value=_mish,
         slope=_mish_slope,
         curvature=_mish_curvature,
+        gpu=Formulas(value=_gpu_mish),
+        gpu_half=Formulas(_half_mish, lambda x: _mish_slope_from(*_half_mish_argument(x))),
         keeps_zero=True,
         native=True,
         replaces="mish",

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._activations import coefficients
+from jaxact.lowering._activations import coefficients, half, unfused
 from jaxact.lowering._activations.arithmetic import (
     at_least,
     at_most,
@@ -16,14 +16,18 @@ from jaxact.lowering._activations.arithmetic import (
     polynomial,
     vanishing_point,
 )
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Formulas
 from jaxact.primitives._activations.operators import Elementwise
-from jaxact.primitives._activations.sigmoid import logistic, logistic_slope
+from jaxact.primitives._activations.sigmoid import half_logistic, logistic, logistic_slope
 from jaxact.primitives._core.arguments import Operand
 
 
 def _softrelu(x: Array) -> Array:
     return at_least(x, 0) + log1p(plain_decay(x))
+
+
+def _half_tail(x: Array) -> Array:
+    return half.log1p(jnp.exp(-jnp.abs(x)))
 
 
 _SOFTRELU = Elementwise(
@@ -32,6 +36,8 @@ _SOFTRELU = Elementwise(
         value=_softrelu,
         slope=logistic,
         curvature=logistic_slope,
+        gpu=Formulas(value=lambda x: jnp.maximum(x, 0) + unfused.softrelu_tail(x)),
+        gpu_half=Formulas(lambda x: jnp.maximum(x, 0) + _half_tail(x), half_logistic),
         native=True,
         aliases=("softplus",),
         replaces="softplus",
@@ -57,6 +63,8 @@ _LOG_SIGMOID = Elementwise(
         value=lambda x: -_softrelu(-x),
         slope=lambda x: logistic(-x),
         curvature=lambda x: -logistic_slope(x),
+        gpu=Formulas(value=lambda x: jnp.minimum(x, 0) - unfused.softrelu_tail(x)),
+        gpu_half=Formulas(lambda x: jnp.minimum(x, 0) - _half_tail(x), lambda x: half_logistic(-x)),
         native=True,
         replaces="log_sigmoid",
     )

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._activations.arithmetic import at_least, at_most, side
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.arithmetic import at_least, at_most, side, with_sign_of
+from jaxact.lowering._activations.declaration import Activation, Formulas
 from jaxact.primitives._activations.operators import Elementwise
 from jaxact.primitives._core.arguments import Operand
 
@@ -14,6 +14,14 @@ def _softsign(x: Array) -> Array:
     limit = 4 / float(jnp.finfo(x.dtype).eps)
     x = at_least(at_most(x, limit), -limit)
     return x / (1 + jnp.abs(x))
+
+
+def _gpu_softsign(x: Array) -> Array:
+    a = jnp.abs(x)
+    inverse = 1 / (1 + a)
+    q = a * inverse
+    corrected = q + (a - q - q * a) * inverse
+    return with_sign_of(x, jnp.where(a < 1, corrected, 1 - inverse))
 
 
 def _softsign_slope(x: Array) -> Array:
@@ -30,6 +38,8 @@ _SOFTSIGN = Elementwise(
         value=_softsign,
         slope=_softsign_slope,
         curvature=_softsign_curvature,
+        gpu=Formulas(value=_gpu_softsign),
+        gpu_half=Formulas(value=_softsign),
         keeps_zero=True,
         aliases=("soft_sign",),
         replaces="soft_sign",

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxact import _compat
-from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._core.dispatch import GPU, Candidate
 from jaxact.lowering._core.setting import current_setting, use_setting
 from jaxact.primitives._core import avals
 from jaxact.primitives._core.operator import Batched, Operator, define
@@ -143,11 +143,16 @@ def _linear_map_jvp(
     return result, total(linear, curved)
 
 
-def rounded_once(fn: Callable[..., _Results], x: Array, *rest: object) -> _Results:
+def rounded_once(
+    fn: Callable[..., _Results], x: Array, *rest: object, recompute_on_gpu: bool = False
+) -> _Results:
     """`fn(x, *rest)`, with half precision differentiated in float32. Its first array has x's type.
 
     A saved half-precision output has lost too much, and so have cotangents that are rounded before
     they cancel. The derivative keeps x and recomputes from it; the value needs no float32 copy.
+
+    Within one computation XLA shares that work with the value, through float32 arrays.
+    `recompute_on_gpu` forbids that there, which pays if the work fits into the derivative's kernel.
     """
     wide, setting = accumulator_type(x.dtype), current_setting()
     if wide == x.dtype:
@@ -160,6 +165,12 @@ def rounded_once(fn: Callable[..., _Results], x: Array, *rest: object) -> _Resul
             (y, *others), tree = jax.tree.flatten(fn(jnp.astype(x, wide), *rest))
         return jax.tree.unflatten(tree, [y.astype(x.dtype), *others])
 
+    def apart(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[_Results, _Results]:
+        x, *rest = primals
+        fences = dict.fromkeys(GPU, lax.optimization_barrier)
+        unshared = lax.platform_dependent(x, default=lambda same: same, **fences)
+        return widened(x, *rest), jax.jvp(widened, (unshared, *rest), tuple(tangents))[1]
+
     call = jax.custom_jvp(fn)
-    call.defjvp(partial(jax.jvp, widened))
+    call.defjvp(apart if recompute_on_gpu else partial(jax.jvp, widened))
     return call(x, *rest)

@@ -43,7 +43,7 @@ def dense(
     sparse, only its stored entries are multiplied.
 
     `activation` is any name that `jaxact.activation` takes, except `"glu"`. The result is that of
-    the two calls in turn, but half precision is rounded only once.
+    the two calls in turn, but on a CPU half precision is rounded only once.
 
     >>> print(jaxact.dense([1.0, 2.0], [[1.0, 0.0, 2.0], [0.0, 1.0, 3.0]], [0.5, 0.5, 0.5]))
     [1.5 2.5 8.5]

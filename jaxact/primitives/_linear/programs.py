@@ -41,6 +41,12 @@ class Options(NamedTuple):
     activation: Following | None = None
     channels_first: bool = False
 
+    def noting_half_type(self) -> "Options":
+        operands, result = self.types
+        if operands != result or result not in (jnp.bfloat16, jnp.float16):
+            return self
+        return self._replace(layer=self.layer._replace(half_type=result))
+
 
 def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     # The products' transposition rules give unreduced cotangents themselves.
@@ -49,7 +55,7 @@ def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callab
 
 
 def _apply(product: Operator, x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
-    layer, types, activation, _ = options
+    layer, types, activation, _ = options.noting_half_type()
     operands = [operand for operand in (x, kernel, *vectors) if operand is not None]
     promoted = [operand.astype(types.operands) for operand in operands]
     call = partial(product, *promoted, layer=layer, dtype=types.result)
@@ -120,6 +126,7 @@ def _convolve(
 def conv(
     x: Array, kernel: Array, vectors: Vectors, options: Options, mode: str = "constant"
 ) -> Array:
+    options = options.noting_half_type()  # Before a padding mode widens the operands.
     layer, types, geometry = options.layer, options.types, options.layer.geometry
     # Zeros need not be made where no tap needs them, but copies are.
     made = geometry.trimmed() if mode == "constant" else geometry
@@ -127,7 +134,7 @@ def conv(
         "conv", made, math.prod(made.inputs) + geometry.taps, "padding and dilation"
     )
     if mode != "constant" and 0 not in geometry.inputs:
-        # The copies of a border entry have their gradients summed, which has to be in float32.
+        # The copies of a border entry have their gradients summed in float32.
         wide = widen(replicated(x))
         if options.channels_first:
             x = weak_like(padding_modes.pad(wide[..., None], geometry, mode)[..., 0], x)

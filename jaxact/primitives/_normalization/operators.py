@@ -21,10 +21,10 @@ from jax.interpreters import ad
 
 from jaxact import _compat
 from jaxact.lowering._activations.epilogue import Following
-from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._normalization import candidates
 from jaxact.lowering._normalization.operands import BIAS, SCALE, Coefficients, Moments
-from jaxact.lowering._normalization.portable import count_entries
+from jaxact.lowering._normalization.portable import count_entries, scale_and_shift
 from jaxact.primitives._core.derivatives import jvp_through, total
 from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._core.operator import Operator, define
@@ -196,10 +196,8 @@ def _normalize_rows(
     wide = widen(x)
     moments = measure(wide, eps, axes=axes, narrow_dtype=x.dtype, centered=centered)
     coefficients = standardizing(moments, eps)
-    y = affine(wide, *coefficients, axes=axes, dtype=wide.dtype, narrow_dtype=wide.dtype)
-    y = y * to_rank(scale, x.ndim)
-    y = y if bias is None else y + to_rank(bias, x.ndim)
-    return [y.astype(x.dtype), *coefficients]
+    z = affine(wide, *coefficients, axes=axes, dtype=wide.dtype, narrow_dtype=wide.dtype)
+    return [scale_and_shift(z, scale, bias, x.dtype), *coefficients]
 
 
 layer_norm = FusedOperator(

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import divide_by_parameter, to_rank, widen
+from jaxact.lowering._core.chains import why_no_chain
 from jaxact.lowering._softmax import portable
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_float, as_mask
 from jaxact.primitives._core.avals import weak_like
@@ -109,9 +110,8 @@ def _softmax(
     if divisor is not None:
         divisor = spread(divisor, x)
         return weak_like(apply(_divide(widen(x), as_float(name, divisor), axes)).astype(x.dtype), x)
-    if scale is None:
-        return rounded_once(apply, x)
-    return weak_like(rounded_once(apply, x, scale.astype(accumulator_type(x.dtype))), x)
+    call = partial(rounded_once, apply, x, recompute_on_gpu=why_no_chain(x.shape, axes) is None)
+    return call() if scale is None else weak_like(call(scale.astype(accumulator_type(x.dtype))), x)
 
 
 def _divide(x: Array, temperature: Array, axes: tuple[int, ...]) -> Array:

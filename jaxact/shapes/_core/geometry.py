@@ -175,6 +175,12 @@ class Geometry(NamedTuple):
         """The same windows, on data to which the padding has been added, of sizes `padded`."""
         return self._replace(inputs=padded, padding=((0, 0),) * self.rank)
 
+    def mirrored(self) -> "Geometry":
+        """With stride 1: for each input, a window on the outputs whose own windows hold it."""
+        sides = zip(self.exact_padding, self.extent, strict=True)
+        padding = tuple((extent - 1 - low, extent - 1 - high) for (low, high), extent in sides)
+        return self._replace(inputs=self.outputs, outputs=self.inputs, padding=padding)
+
     def trimmed(self) -> "Geometry":
         """The same reads of the input, at a cost that does not grow with what reads nothing."""
         return Geometry.of_axes([axis.trimmed() for axis in self.axes])

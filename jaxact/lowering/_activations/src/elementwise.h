@@ -11,7 +11,11 @@ inline constexpr Index kStep = kChains * kLanes;
 // Sets `out` to the formula of x, times dy for a gradient. `count` is a multiple of kStep.
 using Loop = void(const float* x, const float* dy, float* out, Index count);
 
-template <Formula formula, bool Gradient>
+// What a loop makes of its formula. A flat piece of a piecewise linear activation stops even an
+// infinite or NaN cotangent.
+enum class Use { kValue, kSlope, kPiecewiseSlope };
+
+template <Formula formula, Use use>
 void loop(const float* x, const float* dy, float* out, Index count) {
   for (Index i = 0; i < count; i += kStep) {
     Values values;
@@ -20,7 +24,13 @@ void loop(const float* x, const float* dy, float* out, Index count) {
     values = formula(values);
     unroll<kChains>([&](int c) JAXACT_INLINE {
       const Index at = i + c * kLanes;
-      store(out + at, Gradient ? load<kLanes>(dy + at) * values.vectors[c] : values.vectors[c]);
+      const Floats<kLanes> f = values.vectors[c], zero{};
+      if constexpr (use == Use::kValue) {
+        store(out + at, f);
+      } else {
+        const Floats<kLanes> product = load<kLanes>(dy + at) * f;
+        store(out + at, use == Use::kSlope ? product : f == 0 ? zero : product);
+      }
     });
   }
 }
@@ -36,12 +46,12 @@ void plan_elementwise(Attributes& attributes, Plan& plan, Loop* run, bool gradie
 
 template <Formula value>
 void plan_value(Attributes& attributes, Plan& plan) {
-  plan_elementwise(attributes, plan, loop<value, false>, false);
+  plan_elementwise(attributes, plan, loop<value, Use::kValue>, false);
 }
 
-template <Formula slope>
+template <Formula slope, Use use>
 void plan_gradient(Attributes& attributes, Plan& plan) {
-  plan_elementwise(attributes, plan, loop<slope, true>, true);
+  plan_elementwise(attributes, plan, loop<slope, use>, true);
 }
 
 }  // namespace jaxact

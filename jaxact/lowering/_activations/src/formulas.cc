@@ -37,7 +37,7 @@ JAXACT_INLINE inline Values celu_slope(const Values& x) {
 }
 
 const Kernel celu_kernel("celu", plan_value<celu_value>);
-const Kernel celu_grad_kernel("celu_grad", plan_gradient<celu_slope>);
+const Kernel celu_grad_kernel("celu_grad", plan_gradient<celu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values elu_value(const Values& x) {
   const auto v0 = at_most(at_least(x, -131.00482f), 0.0f);
@@ -65,7 +65,7 @@ JAXACT_INLINE inline Values elu_slope(const Values& x) {
 }
 
 const Kernel elu_kernel("elu", plan_value<elu_value>);
-const Kernel elu_grad_kernel("elu_grad", plan_gradient<elu_slope>);
+const Kernel elu_grad_kernel("elu_grad", plan_gradient<elu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values gelu_value(const Values& x) {
   const auto v0 = at_most(magnitude(x), 16.186712f);
@@ -117,7 +117,7 @@ JAXACT_INLINE inline Values gelu_slope(const Values& x) {
 }
 
 const Kernel gelu_kernel("gelu", plan_value<gelu_value>);
-const Kernel gelu_grad_kernel("gelu_grad", plan_gradient<gelu_slope>);
+const Kernel gelu_grad_kernel("gelu_grad", plan_gradient<gelu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values gelu_approximate_value(const Values& x) {
   const auto v0 = at_least(x, -12.244884f);
@@ -174,20 +174,56 @@ JAXACT_INLINE inline Values gelu_approximate_slope(const Values& x) {
 }
 
 const Kernel gelu_approximate_kernel("gelu_approximate", plan_value<gelu_approximate_value>);
-const Kernel gelu_approximate_grad_kernel("gelu_approximate_grad", plan_gradient<gelu_approximate_slope>);
+const Kernel gelu_approximate_grad_kernel("gelu_approximate_grad", plan_gradient<gelu_approximate_slope, Use::kSlope>);
+
+JAXACT_INLINE inline Values hard_sigmoid_value(const Values& x) {
+  const auto v0 = (at_most(at_least(x, -3.0f), 3.0f) + 3.0f);
+  return (v0 * 0.16666667f);
+}
+
+JAXACT_INLINE inline Values hard_sigmoid_slope(const Values& x) {
+  return select((magnitude(x) < 3.0f), 0.16666667f, 0.0f);
+}
+
+const Kernel hard_sigmoid_kernel("hard_sigmoid", plan_value<hard_sigmoid_value>);
+const Kernel hard_sigmoid_grad_kernel("hard_sigmoid_grad", plan_gradient<hard_sigmoid_slope, Use::kPiecewiseSlope>);
 
 JAXACT_INLINE inline Values hard_swish_value(const Values& x) {
   const auto v0 = at_least(x, -3.0f);
-  return (v0 * ((at_most(v0, 3.0f) + 3.0f) / 6.0f));
+  const auto v1 = ((at_most(v0, 3.0f) + 3.0f) * 0.16666667f);
+  return (v0 * v1);
 }
 
 JAXACT_INLINE inline Values hard_swish_slope(const Values& x) {
-  const auto v0 = select((x >= 3.0f), 1.0f, ((x + 1.5f) / 3.0f));
+  const auto v0 = select((x >= 3.0f), 1.0f, ((x + 1.5f) * 0.33333334f));
   return select((x <= -3.0f), 0.0f, v0);
 }
 
 const Kernel hard_swish_kernel("hard_swish", plan_value<hard_swish_value>);
-const Kernel hard_swish_grad_kernel("hard_swish_grad", plan_gradient<hard_swish_slope>);
+const Kernel hard_swish_grad_kernel("hard_swish_grad", plan_gradient<hard_swish_slope, Use::kSlope>);
+
+JAXACT_INLINE inline Values hard_tanh_value(const Values& x) {
+  return at_most(at_least(x, -1.0f), 1.0f);
+}
+
+JAXACT_INLINE inline Values hard_tanh_slope(const Values& x) {
+  return select(((magnitude(x) > 1.0f) == 0), 1.0f, 0.0f);
+}
+
+const Kernel hard_tanh_kernel("hard_tanh", plan_value<hard_tanh_value>);
+const Kernel hard_tanh_grad_kernel("hard_tanh_grad", plan_gradient<hard_tanh_slope, Use::kPiecewiseSlope>);
+
+JAXACT_INLINE inline Values leaky_relu_value(const Values& x) {
+  const auto v0 = select((x > 0.0f), 1.0f, select((x == 0.0f), 0.0f, 0.01f));
+  return (x * v0);
+}
+
+JAXACT_INLINE inline Values leaky_relu_slope(const Values& x) {
+  return select((x >= 0.0f), 1.0f, 0.01f);
+}
+
+const Kernel leaky_relu_kernel("leaky_relu", plan_value<leaky_relu_value>);
+const Kernel leaky_relu_grad_kernel("leaky_relu_grad", plan_gradient<leaky_relu_slope, Use::kPiecewiseSlope>);
 
 JAXACT_INLINE inline Values log_sigmoid_value(const Values& x) {
   const auto v0 = negate(x);
@@ -220,7 +256,7 @@ JAXACT_INLINE inline Values log_sigmoid_slope(const Values& x) {
 }
 
 const Kernel log_sigmoid_kernel("log_sigmoid", plan_value<log_sigmoid_value>);
-const Kernel log_sigmoid_grad_kernel("log_sigmoid_grad", plan_gradient<log_sigmoid_slope>);
+const Kernel log_sigmoid_grad_kernel("log_sigmoid_grad", plan_gradient<log_sigmoid_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values mish_value(const Values& x) {
   const auto v0 = at_least(x, -131.00482f);
@@ -263,7 +299,29 @@ JAXACT_INLINE inline Values mish_slope(const Values& x) {
 }
 
 const Kernel mish_kernel("mish", plan_value<mish_value>);
-const Kernel mish_grad_kernel("mish_grad", plan_gradient<mish_slope>);
+const Kernel mish_grad_kernel("mish_grad", plan_gradient<mish_slope, Use::kSlope>);
+
+JAXACT_INLINE inline Values relu_value(const Values& x) {
+  return select((x <= 0.0f), 0.0f, x);
+}
+
+JAXACT_INLINE inline Values relu_slope(const Values& x) {
+  return select((x > 0.0f), 1.0f, 0.0f);
+}
+
+const Kernel relu_kernel("relu", plan_value<relu_value>);
+const Kernel relu_grad_kernel("relu_grad", plan_gradient<relu_slope, Use::kPiecewiseSlope>);
+
+JAXACT_INLINE inline Values relu6_value(const Values& x) {
+  return at_most(select((x <= 0.0f), 0.0f, x), 6.0f);
+}
+
+JAXACT_INLINE inline Values relu6_slope(const Values& x) {
+  return select(((x > 0.0f) & (x < 6.0f)), 1.0f, 0.0f);
+}
+
+const Kernel relu6_kernel("relu6", plan_value<relu6_value>);
+const Kernel relu6_grad_kernel("relu6_grad", plan_gradient<relu6_slope, Use::kPiecewiseSlope>);
 
 JAXACT_INLINE inline Values selu_value(const Values& x) {
   const auto v0 = at_most(at_least(x, -131.00482f), 0.0f);
@@ -291,7 +349,7 @@ JAXACT_INLINE inline Values selu_slope(const Values& x) {
 }
 
 const Kernel selu_kernel("selu", plan_value<selu_value>);
-const Kernel selu_grad_kernel("selu_grad", plan_gradient<selu_slope>);
+const Kernel selu_grad_kernel("selu_grad", plan_gradient<selu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values sigmoid_value(const Values& x) {
   const auto v0 = at_least(at_most(negate(x), 88.72284f), -18.714973f);
@@ -318,7 +376,7 @@ JAXACT_INLINE inline Values sigmoid_slope(const Values& x) {
 }
 
 const Kernel sigmoid_kernel("sigmoid", plan_value<sigmoid_value>);
-const Kernel sigmoid_grad_kernel("sigmoid_grad", plan_gradient<sigmoid_slope>);
+const Kernel sigmoid_grad_kernel("sigmoid_grad", plan_gradient<sigmoid_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values silu_value(const Values& x) {
   const auto v0 = at_least(x, -131.00482f);
@@ -357,7 +415,7 @@ JAXACT_INLINE inline Values silu_slope(const Values& x) {
 }
 
 const Kernel silu_kernel("silu", plan_value<silu_value>);
-const Kernel silu_grad_kernel("silu_grad", plan_gradient<silu_slope>);
+const Kernel silu_grad_kernel("silu_grad", plan_gradient<silu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values softrelu_value(const Values& x) {
   const auto v0 = at_least(negate(magnitude(x)), -88.02969f);
@@ -388,7 +446,7 @@ JAXACT_INLINE inline Values softrelu_slope(const Values& x) {
 }
 
 const Kernel softrelu_kernel("softrelu", plan_value<softrelu_value>);
-const Kernel softrelu_grad_kernel("softrelu_grad", plan_gradient<softrelu_slope>);
+const Kernel softrelu_grad_kernel("softrelu_grad", plan_gradient<softrelu_slope, Use::kSlope>);
 
 JAXACT_INLINE inline Values tanh_value(const Values& x) {
   const auto v0 = at_most(magnitude(x), 9.357487f);
@@ -421,23 +479,28 @@ JAXACT_INLINE inline Values tanh_slope(const Values& x) {
 }
 
 const Kernel tanh_kernel("tanh", plan_value<tanh_value>);
-const Kernel tanh_grad_kernel("tanh_grad", plan_gradient<tanh_slope>);
+const Kernel tanh_grad_kernel("tanh_grad", plan_gradient<tanh_slope, Use::kSlope>);
 
 }  // namespace
 
 Loop* value_loop(Index number) {
-  if (number == 2951491362) return loop<celu_value, false>;
-  if (number == 1484419521) return loop<elu_value, false>;
-  if (number == 546224245) return loop<gelu_value, false>;
-  if (number == 2535213321) return loop<gelu_approximate_value, false>;
-  if (number == 1309789414) return loop<hard_swish_value, false>;
-  if (number == 149884668) return loop<log_sigmoid_value, false>;
-  if (number == 3900031794) return loop<mish_value, false>;
-  if (number == 4294277309) return loop<selu_value, false>;
-  if (number == 807548523) return loop<sigmoid_value, false>;
-  if (number == 4142891481) return loop<silu_value, false>;
-  if (number == 2398166938) return loop<softrelu_value, false>;
-  if (number == 874243715) return loop<tanh_value, false>;
+  if (number == 2951491362) return loop<celu_value, Use::kValue>;
+  if (number == 1484419521) return loop<elu_value, Use::kValue>;
+  if (number == 546224245) return loop<gelu_value, Use::kValue>;
+  if (number == 2535213321) return loop<gelu_approximate_value, Use::kValue>;
+  if (number == 380246035) return loop<hard_sigmoid_value, Use::kValue>;
+  if (number == 1309789414) return loop<hard_swish_value, Use::kValue>;
+  if (number == 1518172924) return loop<hard_tanh_value, Use::kValue>;
+  if (number == 1530279054) return loop<leaky_relu_value, Use::kValue>;
+  if (number == 149884668) return loop<log_sigmoid_value, Use::kValue>;
+  if (number == 3900031794) return loop<mish_value, Use::kValue>;
+  if (number == 1195974616) return loop<relu_value, Use::kValue>;
+  if (number == 2516019693) return loop<relu6_value, Use::kValue>;
+  if (number == 4294277309) return loop<selu_value, Use::kValue>;
+  if (number == 807548523) return loop<sigmoid_value, Use::kValue>;
+  if (number == 4142891481) return loop<silu_value, Use::kValue>;
+  if (number == 2398166938) return loop<softrelu_value, Use::kValue>;
+  if (number == 874243715) return loop<tanh_value, Use::kValue>;
   return nullptr;
 }
 
