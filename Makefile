@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 
-.PHONY: demo test lint compare bench models accuracy large sanitize
+.PHONY: demo test lint compare bench models gpu-estimate accuracy large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -27,6 +27,17 @@ bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 
 models: $(VENV)/bench.installed  # ResNet-18 and MobileNetV2 beside stock JAX and PyTorch.
 	$(BIN)/python bench/models.py $(ARGS)
+
+# Kernel times on an H200, estimated without one. Its JAX needs Python 3.12, and no C++ kernels.
+GPU_PYTHON ?= python3.12
+GPU_VENV := $(VENV)-gpu
+gpu-estimate: $(GPU_VENV)/installed
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python bench/gpu_estimate.py $(ARGS)
+
+$(GPU_VENV)/installed: pyproject.toml
+	$(GPU_PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet -Cwheel.cmake=false --editable '.[gpu-estimate]'
+	touch $@
 
 accuracy: $(VENV)/bench.installed  # Every float32 input of every activation.
 	$(BIN)/python bench/accuracy.py $(ARGS)

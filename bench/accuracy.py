@@ -231,7 +231,8 @@ def check_formulas(name: str, arguments: argparse.Namespace) -> bool:
 def check_kernels(name: str, arguments: argparse.Namespace) -> bool:
     """Sweeps the kernels, if the activation has any and they run here."""
     function = references.function(jaxact, name)
-    (use,) = jaxact.explain(function, jax.ShapeDtypeStruct((2**30,), np.float32))
+    with use_setting(Setting(ignores_speed=True)):
+        (use,) = jaxact.explain(function, np.ones(1, np.float32))
     if use.implementation != "native":
         return True
     record, digest = load().get(name, {}).get("kernel", {}), kernel_fingerprint(function)

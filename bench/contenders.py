@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from libraries import Torch
-from workloads import Operand, Workload
+from torch_library import Torch
+from workloads import Operand, Workload, first_order
 
 from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.uses import lowerings_in
@@ -25,15 +25,6 @@ class Contender(NamedTuple):
     results: list[np.ndarray]
     # jaxact's candidates that could take one of its calls, but are not chosen.
     other_forms: Sequence[str] = ()
-
-
-def first_order(kind: str, rank: int) -> tuple[int, ...]:
-    """The transposition that takes an operand from channels-last to channels-first."""
-    orders = {
-        "image": (0, rank - 1, *range(1, rank - 1)),
-        "kernel": (rank - 1, rank - 2, *range(rank - 2)),
-    }
-    return orders.get(kind, tuple(range(rank)))
 
 
 def _operands(row: Workload, result: np.ndarray) -> list[Operand]:
@@ -106,6 +97,20 @@ def finished(result: Any) -> Any:
     return result
 
 
+def _blocking(run: Callable[[], object]) -> Callable[[], object]:
+    """On a GPU it replays a CUDA graph, since autograd on the host can outlast the kernels."""
+    if not ON_GPU:
+        return run
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):  # The libraries choose their kernels and allocate on the first calls.
+            run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return lambda: finished(graph.replay())
+
+
 def in_torch(row: Workload, channels_last: bool, arrays: Sequence[np.ndarray]) -> Contender:
     library = Torch()
     cotangent, *operands = (
@@ -116,9 +121,8 @@ def in_torch(row: Workload, channels_last: bool, arrays: Sequence[np.ndarray]) -
 
     def both() -> list[torch.Tensor]:
         y = row.run(library, *leaves)
-        return finished([y, *torch.autograd.grad(y, leaves, cotangent)])
+        return [y, *torch.autograd.grad(y, leaves, cotangent)]
 
     results = [x.detach().float().cpu().numpy() for x in both()]
-    return Contender(
-        lambda: finished(row.run(library, *operands)), both, _moved(row, results, back=True)
-    )
+    forward = _blocking(lambda: row.run(library, *operands))
+    return Contender(forward, _blocking(both), _moved(row, results, back=True))

@@ -22,8 +22,9 @@ MOST_GROUPED_FLOPS = 2**26
 
 
 class Draw:
-    def __init__(self, seed: int, index: int) -> None:
+    def __init__(self, seed: int, index: int, most_values: int = MOST_VALUES) -> None:
         self.rng = np.random.default_rng([seed, index])
+        self.most_values = most_values
 
     def one_of(self, choices: Sequence[T]) -> T:
         return choices[self.rng.integers(len(choices))]
@@ -55,7 +56,7 @@ class Draw:
 
     def rows(self, length: int) -> Shape:
         """The leading axes of an array whose last has that length."""
-        rows = max(1, self.budget(MOST_VALUES) // length)
+        rows = max(1, self.budget(self.most_values) // length)
         batch = self.between(1, min(32, rows))
         return (rows,) if self.chance(0.5) else (batch, rows // batch)
 
@@ -65,7 +66,7 @@ class Draw:
 
 def activation(draw: Draw) -> Workload:
     length = draw.channels()
-    shape = (*draw.rows(length), length) if draw.chance(2 / 3) else (draw.budget(MOST_VALUES),)
+    shape = (*draw.rows(length), length) if draw.chance(2 / 3) else (draw.budget(draw.most_values),)
     return workloads.unary("activation", draw.one_of(ACTIVATIONS), *shape)
 
 
@@ -111,7 +112,7 @@ def grouped(draw: Draw) -> Workload:
 def pool(draw: Draw) -> Workload:
     rank, channels = draw.one_of([1, 2, 2, 2]), draw.channels()
     size = draw.one_of([2, 3, 3, 5] if rank == 2 else [2, 3, 8, 50])
-    x = draw.image(max(draw.budget(MOST_VALUES) / channels, 1), channels, rank, size)
+    x = draw.image(max(draw.budget(draw.most_values) / channels, 1), channels, rank, size)
     kind, stride = draw.one_of(["max_pool", "avg_pool"]), draw.one_of([1, 2, size])
     return draw.layout(workloads.pool(kind, size, x, stride))
 
@@ -122,7 +123,7 @@ def norm(draw: Draw) -> Workload:
         length = draw.length(4, 4096)
         return workloads.norm(kind, (*draw.rows(length), length))
     channels = draw.channels()
-    x = draw.image(max(draw.budget(MOST_VALUES) / channels, 1), channels, 2, least_side=2)
+    x = draw.image(max(draw.budget(draw.most_values) / channels, 1), channels, 2, least_side=2)
     groups = draw.one_of([n for n in range(1, 33) if channels % n == 0])
     return draw.layout(workloads.norm(kind, x, groups))
 

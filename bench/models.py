@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from contenders import finished, first_order, to_torch
-from libraries import StockJax, Torch
+from contenders import finished, to_torch
+from libraries import StockJax
 from networks import CLASSES, MODELS, FlaxModel, Layers, flax_variables, in_onnxruntime
 from timing import best_times, keep_freed_memory
+from torch_library import Torch
+from workloads import first_order
 
 import jaxact
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from contenders import first_order
 from flax import linen as nn
+from workloads import first_order
 
 Array = Any
 CLASSES = 1000

@@ -61,8 +61,6 @@ def check(row: Workload, contenders: dict[str, Contender]) -> None:
 def measure(row: Workload, peers: list[str], setting: Setting, rounds: int) -> dict[str, Any]:
     arrays = random_arrays(row)
     contenders = {"jaxact": in_jax(row, Jaxact, setting, arrays)}
-    if ON_GPU and row.family in ("conv", "grouped"):
-        contenders["decomposed"] = in_jax(row, Jaxact, Setting("decomposed"), arrays)
     for form in contenders["jaxact"].other_forms if "forms" in peers else ():
         contenders[form] = in_jax(row, Jaxact, setting._replace(form=form), arrays)
     if "jax" in peers:
@@ -130,7 +128,7 @@ def main() -> None:
     )
     parser.add_argument("--implementation", type=str.lower, choices=IMPLEMENTATIONS, default="auto")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn rows")
-    parser.add_argument("--count", type=int, default=154, help="of the drawn rows")
+    parser.add_argument("--count", type=int, default=154, help="of the drawn rows; a GPU gets none")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="write the results here as JSON")
     args = parser.parse_args()

@@ -25,6 +25,15 @@ class Workload(NamedTuple):
     steps: int = 1  # How many calls PyTorch makes of it.
 
 
+def first_order(kind: str, rank: int) -> tuple[int, ...]:
+    """The transposition that takes an operand from channels-last to channels-first."""
+    orders = {
+        "image": (0, rank - 1, *range(1, rank - 1)),
+        "kernel": (rank - 1, rank - 2, *range(rank - 2)),
+    }
+    return orders.get(kind, tuple(range(rank)))
+
+
 def _times(shape: Shape) -> str:
     return "×".join(map(str, shape))
 
