@@ -37,6 +37,7 @@ from jaxact.primitives._activations.softrelu import (
 )
 from jaxact.primitives._activations.softsign import soft_sign as soft_sign, softsign as softsign
 from jaxact.primitives._activations.tanh import tanh as tanh
+from jaxact.primitives._attention.functions import dot_product_attention as dot_product_attention
 from jaxact.primitives._linear.functions import (
     conv as conv,
     conv_transpose as conv_transpose,
@@ -63,6 +64,10 @@ from jaxact.primitives._pooling.functions import (
     sum_pool as sum_pool,
 )
 from jaxact.primitives._softmax.functions import log_softmax as log_softmax, softmax as softmax
+from jaxact.primitives._softmax.loss_functions import (
+    cross_entropy as cross_entropy,
+    logsumexp as logsumexp,
+)
 from jaxact.shapes import ShapeError as ShapeError
 
 __version__ = "0.1.0"

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxact import _compat
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.errors import ShapeError
-from jaxact.shapes._linear import Precision
+from jaxact.shapes._core.precision import Precision
 
 
 class SparseArray(Protocol):

@@ -100,6 +100,28 @@ def wide_layer(rng):
     return partial(jaxact.conv, padding="SAME"), [(2, *rng.integers(2, 20, 2), kernel[2]), kernel]
 
 
+def attention(rng, queries, group):
+    batch, keys, key_heads = rng.integers(1, 3), rng.integers(1, 400), rng.integers(1, 4)
+    width, value_width = rng.choice(CHANNELS, 2)
+    scores = np.array([batch, key_heads * group, queries, keys])
+    bias, mask = (np.where(rng.random(4) < 0.7, scores, 1) for _ in range(2))
+    options = {
+        "mask": rng.random(mask) < 0.9,
+        "is_causal": queries > 1,
+        "local_window_size": rng.integers(0, 200),
+        "query_seq_lengths": rng.integers(0, queries + 2, batch),
+        "key_value_seq_lengths": rng.integers(0, keys + 2, batch),
+    }
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
+    shapes = [
+        (batch, queries, key_heads * group, width),
+        (batch, keys, key_heads, width),
+        (batch, keys, key_heads, value_width),
+        tuple(bias),
+    ]
+    return partial(jaxact.dot_product_attention, **chosen), shapes[: rng.integers(3, 5)]
+
+
 def cases(rng):
     """One case of each kind."""
 
@@ -136,6 +158,7 @@ def cases(rng):
     ]
     data = (rng.integers(2, 5), rng.integers(2, 400), rng.integers(2, 80), channels())
     row = (rng.integers(1, 200), rng.choice([*CHANNELS, 49, 1000, 9001]))
+    loss = partial(jaxact.cross_entropy, label_smoothing=rng.choice([0, 0.1]))
     rounded = [
         pool(rng, partial(jaxact.avg_pool, count_include_pad=rng.random() < 0.5)),
         (*pool(rng, jaxact.avg_pool, 2, few()), "plane_kernel"),
@@ -168,6 +191,12 @@ def cases(rng):
             ),
             [(rows, width)],
         ),
+        attention(rng, rng.integers(5, 400), 1),
+        attention(rng, rng.integers(5, 100), rng.integers(2, 5)),
+        attention(rng, 1, rng.integers(1, 5)),
+        (partial(jaxact.logsumexp, axis=-1), [row]),
+        (partial(loss, labels=rng.integers(row[1], size=row[0])), [row]),
+        (partial(loss, labels=rng.dirichlet(np.ones(row[1]), row[0])), [row]),
         # Rows that are cut into segments.
         (partial(jaxact.lrn, size=rng.integers(2, 12), alpha=0.5), [(3, rng.integers(1000, 5000))]),
     ]
@@ -183,7 +212,7 @@ def check(rng, fn, shapes, form, is_exact, dtype):
     def run(setting, cotangent, *operands):
         with use_setting(setting):
             y, pullback = jax.vjp(fn, *operands)
-            return fn(*operands), y, *pullback(cotangent)
+            return fn(*operands), y, *pullback(cotangent.astype(y.dtype))
 
     operands = [draw(shape) for shape in shapes]
     operands = [draw(jax.eval_shape(fn, *operands).shape), *operands]

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from references import activations, normalization, windows
+from references import activations, attention, losses, normalization, windows
 
 import jaxact
 from jaxact import ShapeError
@@ -208,6 +208,104 @@ _SOFTMAXES = [
     )
     for name in ("softmax", "log_softmax")
 ]
+
+
+def _is_nested(x):
+    return isinstance(x, list) and len({np.shape(row) for row in x}) == 1
+
+
+def _with_labels(fn, xp):
+    """Labels default to class 1, and those of the logits' shape are floats, whatever their type."""
+
+    def loss(logits, labels=None, axis=-1, **options):
+        logits, labels = (np.array(x, np.float32) if _is_nested(x) else x for x in (logits, labels))
+        shape = getattr(logits, "shape", ())
+        if labels is None:
+            rows = [n for i, n in enumerate(shape) if axis not in (i, i - len(shape))]
+            labels = xp.ones(rows, np.int32)
+        elif labels.shape == shape and not jnp.issubdtype(labels.dtype, jnp.inexact):
+            labels = labels * 1.0
+        return fn(logits, labels, axis=axis, **options)
+
+    return loss
+
+
+_LOSSES = [
+    Operator(
+        "logsumexp",
+        losses.logsumexp,
+        [
+            call((4, 17), axis=1),
+            call((2, 3, 4), axis=(0, 2), keepdims=True),
+            call((3, 5), where=np.array([True, False, True, True, False])),
+            call((3,), axis=()),
+        ],
+        [*_BAD_AXES, *_BAD_MASKS, _REPEATED_AXIS],
+        typical_calls=[call((4, 2, 9), axis=(1, 2))],
+        keeps_type_of_x=True,
+    ),
+    Operator(
+        "cross_entropy",
+        _with_labels(losses.cross_entropy, np),
+        [
+            call((4, 17)),
+            call((2, 3, 4), axis=1, label_smoothing=0.25),
+            call((3, 4), labels=np.array([2, -100, 0]), ignore_index=-100),
+            call((3, 18), (3, 18), label_smoothing=0.125),
+            call((3, 4), where=np.array([True, True, False, True]), label_smoothing=0.5),
+            call((3, 16), (3, 16), where=np.arange(16) % 3 > 0),
+        ],
+        [
+            *_BAD_AXES,
+            *_BAD_MASKS,
+            (ShapeError, r"integers of shape \(4,\)", call((4, 3), labels=np.zeros((4, 1), int))),
+            (ShapeError, r"probabilities of shape \(4, 3\)", call((4, 3), (4,))),
+            (ValueError, "label_smoothing must be from 0 to 1", call((4, 3), label_smoothing=2)),
+            (ValueError, "ignore_index needs integer labels", call((4, 3), (4, 3), ignore_index=0)),
+        ],
+        typical_calls=[call((4, 3, 2), (4, 3, 2), axis=1)],
+        operands=("logits", "labels"),
+        positive=("labels",),
+        batched=2,
+        adapter=_with_labels(jaxact.cross_entropy, jnp),
+    ),
+]
+
+_HEADS = (2, 3, 2, 4), (2, 5, 1, 4), (2, 5, 1, 4)
+_ATTENTION = Operator(
+    "dot_product_attention",
+    attention.attention,
+    [
+        call((4, 3, 2, 2), (4, 5, 1, 2), (4, 5, 1, 3), (2, 1, 5), is_causal=True, scale=0.25),
+        call((3, 2, 4), (5, 2, 4), (5, 2, 4), mask=np.arange(5) != 2, local_window_size=1),
+        call(*_HEADS, query_seq_lengths=[3, 1], key_value_seq_lengths=[0, 4]),
+        call(*_HEADS, (3, 1), scale=0.125),
+    ],
+    [
+        (ShapeError, r"needs the axes \(\*batch, length", call((3, 4), (5, 4), (5, 4))),
+        (ShapeError, "differ only in their widths", call(*_HEADS[:2], (2, 4, 1, 4))),
+        (ShapeError, "same batch axes", call((1, 3, 2, 4), *_HEADS[1:])),
+        (ShapeError, "same width", call((2, 3, 2, 5), *_HEADS[1:])),
+        (ShapeError, "heads must divide", call((3, 3, 4), (5, 2, 4), (5, 2, 4))),
+        (ShapeError, r"bias has shape \(5, 3\).*\(2, 2, 3, 5\)", call(*_HEADS, (5, 3))),
+        (ShapeError, r"mask has shape \(2, 5\)", call(*_HEADS, mask=np.ones((2, 5), bool))),
+        (TypeError, "mask must be boolean.*as bias", call(*_HEADS, mask=np.ones(5))),
+        (TypeError, "Pass booleans as `mask=`", call(*_HEADS, bias=np.ones(5, bool))),
+        (
+            TypeError,
+            "query_seq_lengths must be integers",
+            call(*_HEADS, query_seq_lengths=[1.0, 2]),
+        ),
+        (ShapeError, r"lengths has shape \(3,\)", call(*_HEADS, key_value_seq_lengths=[1, 2, 3])),
+        (ValueError, r"a number or \(left, right\)", call(*_HEADS, local_window_size=(1, 2, 3))),
+        (ShapeError, "local_window_size must be at least 0", call(*_HEADS, local_window_size=-1)),
+        (ValueError, "scale must be finite", call(*_HEADS, scale=np.inf)),
+        (ValueError, "unknown precision", call(*_HEADS, precision="best")),
+    ],
+    typical_calls=[call((4, 1, 2, 2), (4, 3, 2, 2), (4, 3, 2, 2), scale=0.25)],
+    operands=("query", "key", "value", "bias"),
+    batched=3,
+)
 
 # For x of shape (2, 6, 6, 4) and a 3×3 window.
 _BAD_PLACEMENTS = [
@@ -526,7 +624,15 @@ _NORMALIZATIONS = [
 
 OPERATORS = {
     operator.name: operator
-    for operator in (*_ACTIVATIONS, *_SOFTMAXES, *_LINEAR, *_POOLS, *_NORMALIZATIONS)
+    for operator in (
+        *_ACTIVATIONS,
+        *_SOFTMAXES,
+        *_LOSSES,
+        _ATTENTION,
+        *_LINEAR,
+        *_POOLS,
+        *_NORMALIZATIONS,
+    )
 }
 SAMPLES = [sample for operator in OPERATORS.values() for sample in operator.samples]
 TYPICAL = [sample for operator in OPERATORS.values() for sample in operator.typical]

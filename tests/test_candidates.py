@@ -34,7 +34,7 @@ from jaxact.lowering._core.setting import use_setting
 from jaxact.primitives._core.operator import OPERATORS
 
 every_typical = pytest.mark.parametrize("sample", TYPICAL, ids=repr)
-HALF_ONLY = ("bfloat16_kernel", "short_formula")  # These have tests of their own.
+HALF_ONLY = ("bfloat16_kernel", "short_formula", "cudnn")  # These have tests of their own.
 
 
 class Program(NamedTuple):

@@ -32,6 +32,8 @@ LAYERS = [
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # Within shapes/, lowering/ and primitives/, any family may build on these, and they on no family.
 MACHINERY = ["_core", "_native", "_layout", "_activations"]
+# Beyond that, a family may build on one whose operators it is made of.
+MADE_OF = {"_attention": "_softmax"}
 
 
 def imported_names(module):
@@ -59,7 +61,7 @@ def may_import(module, other):
     (part, family), (other_part, other_family) = part_and_family(module), part_and_family(other)
     if part != other_part and LEVELS[other_part] >= LEVELS[part]:
         return False
-    if not family or not other_family or family == other_family:
+    if not family or not other_family or other_family in (family, MADE_OF.get(family)):
         return True
     return other_family in MACHINERY[: MACHINERY.index(family) if family in MACHINERY else None]
 

@@ -108,6 +108,9 @@ def test_half_precision_is_rounded_once(sample, dtype):
         case = sample
         if _rounds_before_bias(sample, lowering):
             case = dataclasses.replace(sample, shapes=sample.shapes[:2])
+        if (sample.operator.name, lowering) == ("dot_product_attention", "gpu"):
+            # By default a GPU rounds the weights too; test_attention.py has that.
+            case = dataclasses.replace(sample, options={**sample.options, "precision": "highest"})
         results, gradients = run(lowering, with_gradients(case), case.arrays(dtype), args[1])
         assert {gradient.dtype.name for gradient in gradients} == {dtype}
         assert_close((results, gradients), expected(case), context=lowering)
@@ -127,7 +130,7 @@ def _result_type(sample, *dtypes):
 @every_operator
 def test_result_types(sample):
     operator, count = sample.operator, len(sample.shapes)
-    statistics = operator.name == "update_running_stats"
+    statistics = operator.name in ("update_running_stats", "cross_entropy")
     for dtype in np.float16, jnp.bfloat16:
         assert _result_type(sample, *[dtype] * count) == (
             np.float32 if statistics else dtype,
@@ -135,7 +138,10 @@ def test_result_types(sample):
         )
     integer = np.int8 if operator.keeps_integers else np.float32
     assert _result_type(sample, *[np.int8] * count) == (integer, False)
-    assert _result_type(sample, *[bool] * count) == (np.float32, False)
+    booleans = [bool] * count
+    if operator.name == "dot_product_attention":  # A boolean bias is refused, as a misplaced mask.
+        booleans[3:] = [np.int8] * (count - 3)
+    assert _result_type(sample, *booleans) == (np.float32, False)
     if count > 1 and not statistics:
         half, rest = jnp.bfloat16, count - 1
         promoted = half if operator.keeps_type_of_x else np.float32

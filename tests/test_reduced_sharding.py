@@ -126,7 +126,7 @@ def test_a_reduced_weight_has_an_unreduced_gradient_and_no_all_reduce(sample, ma
     program = with_gradients(in_mode(manual, local, specs, out_specs), cotangents(sample))
     got, collectives = run(program, place(sample.arrays(np.float32), specs))
     assert_close(whole(got), expected(sample))
-    assert all(g.sharding.spec.unreduced == {"d"} for g in got[1][1:])
+    assert all(g.sharding.spec.unreduced == {"d"} for g in got[1][sample.operator.batched :])
     # The batch's statistics need theirs.
     assert set(collectives) == ({"all-reduce"} if sample.operator.name == "batch_norm" else set())
 
@@ -140,7 +140,7 @@ def test_a_reduced_weight_has_an_unreduced_gradient_and_no_all_reduce(sample, ma
 @either_mode
 def test_reduced_data_gives_a_reduced_result_except_in_a_product(sample, manual):
     specs = specs_of(sample, REDUCED, REDUCED)
-    out_spec = P() if sample.operator.name in PRODUCTS else REDUCED
+    out_spec = P() if sample.operator.name in (*PRODUCTS, "dot_product_attention") else REDUCED
     program = with_gradients(in_mode(manual, sample, specs, out_spec), cotangents(sample))
     got, collectives = run(program, place(sample.arrays(np.float32), specs))
     assert_close(whole(got), expected(sample))

@@ -99,6 +99,11 @@ DERIVATIVES = [
 REQUIRED = {
     **dict.fromkeys(("bias_grad", "sum_pool_grad", "adaptive_bins_grad"), 1),
     **dict.fromkeys(("lp_pool_grad", "lp_pool_tangent"), 3),
+    **dict.fromkeys(("logsumexp_grad", "logsumexp_tangent"), 3),
+    "cross_entropy_grad": 4,
+    "cross_entropy_tangent": 5,
+    "dot_product_attention_grad": 11,
+    "dot_product_attention_tangent": 13,
     "affine_grad": 4,
     "layer_norm_grad": 9,
     "layer_norm_tangent": 11,
@@ -109,6 +114,8 @@ REQUIRED = {
 WITH_EPILOGUE = {"dense_data_grad", "conv_transpose", "planar_conv_transpose"}
 # Those that take a parameter besides.
 WITH_OPTIONAL = {
+    "cross_entropy_grad",
+    "cross_entropy_tangent",
     *(f"{name}_{mode}" for name in ("softmax", "log_softmax") for mode in ("grad", "tangent")),
     *(f"{name}_grad" for name, row in OPERATORS.items() if row.elementwise and row.operands[1:]),
 }
@@ -128,10 +135,11 @@ def test_a_gradient_checks_its_operands(name, derivative_uses):
         with pytest.raises(ShapeError, match=f"expected {least} operands .*got {count}"):
             evaluate(*(avals * 9)[:count])
     for i, aval in enumerate(avals[:least]):
+        wrong_type = np.dtype(np.int8 if aval.dtype == bool else bool)
         with pytest.raises(ShapeError, match="must have .*type"):
-            evaluate(*avals[:i], aval.update(dtype=np.dtype(bool)), *avals[i + 1 :])
+            evaluate(*avals[:i], aval.update(dtype=wrong_type), *avals[i + 1 :])
         if name != "bias_grad":  # It takes any shape.
-            with pytest.raises(ShapeError, match="must have shape|does not broadcast"):
+            with pytest.raises(ShapeError, match="must have shape|does not broadcast|got query"):
                 evaluate(
                     *avals[:i],
                     aval.update(shape=[n + 5 for n in aval.shape or [0]]),

@@ -19,19 +19,10 @@ from jaxact.shapes._core.placement import (
     place_transposed,
     place_windows,
 )
+from jaxact.shapes._core.precision import Precision
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty
 
 ConvPadding: TypeAlias = Padding | Literal["CAUSAL"]
-
-
-Precision: TypeAlias = (
-    lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
-)
-
-
-def is_float64(precision: Precision) -> bool:
-    """Whether it names an algorithm that accumulates in float64."""
-    return getattr(precision, "accumulation_type", None) == np.float64
 
 
 class Layer(NamedTuple):

@@ -1,9 +1,17 @@
-"""The shape rules of softmax and log-softmax. `scale` is the inverse of a temperature."""
+"""The shape rules of softmax and what is built on it. `scale` is the inverse of a temperature."""
 
+from collections.abc import Sequence
+
+import jax.numpy as jnp
 import numpy as np
 
-from jaxact.shapes._core.axes import Abstract, alike
-from jaxact.shapes._core.operands import expect, expect_kind
+from jaxact.shapes._core.axes import Abstract, Axis, alike, shared_axes
+from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
+from jaxact.shapes._core.operands import Shaped, check_broadcasts, expect, expect_kind
+from jaxact.shapes._core.sizes import other_axes
+
+# The primitive's label for a row without a loss, and one for a row whose loss is NaN.
+IGNORED, NO_CLASS = -1, -2
 
 
 def value(name: str, x: Abstract, scale: Abstract | None = None, **_: object) -> Abstract:
@@ -23,3 +31,45 @@ def gradient(
     name: str, dy: Abstract, y: Abstract, scale: Abstract | None = None, **_: object
 ) -> Abstract:
     return value(name, alike(name, dy=dy, y=y), scale)
+
+
+def _per_row(x: Abstract, axes: Sequence[int]) -> tuple[Axis, ...]:
+    return tuple(x.axes[axis] for axis in other_axes(len(x.axes), axes))
+
+
+def logsumexp(name: str, x: Abstract, *, axes: Sequence[int]) -> list[Abstract]:
+    """The result, and each row's `rest`."""
+    expect_kind(name, np.floating, x=x)
+    rows = _per_row(x, axes)
+    return [Abstract(rows, x.dtype), Abstract(rows, accumulator_type(x.dtype))]
+
+
+def is_class(labels: Shaped) -> bool:
+    """Whether each label names a class. Otherwise they are probabilities."""
+    return jnp.issubdtype(labels.dtype, jnp.integer)
+
+
+def cross_entropy(
+    name: str,
+    logits: Abstract,
+    labels: Abstract,
+    where: Abstract | None = None,
+    *,
+    axis: int,
+    **_: object,
+) -> list[Abstract]:
+    """The loss, and each row's `rest`."""
+    expect_kind(name, np.floating, logits=logits)
+    rows, dtype = Abstract(_per_row(logits, [axis]), logits.dtype), accumulator_type(logits.dtype)
+    if is_class(labels):
+        expect(name, "labels", labels, rows.shape)
+        axes = shared_axes(rows.axes, labels.axes)
+    else:
+        expect_kind(name, np.floating, labels=labels)
+        expect(name, "labels", labels, logits.shape)
+        axes = shared_axes(rows.axes, _per_row(labels, [axis]))
+        dtype = widest_accumulator(dtype, labels.dtype)
+    if where is not None:
+        expect_kind(name, np.bool_, where=where)
+        check_broadcasts(name, "where", where.shape, logits.shape)
+    return [Abstract(axes, dtype)] * 2

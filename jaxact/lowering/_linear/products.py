@@ -13,7 +13,8 @@ from jaxact.lowering._activations.epilogue import Epilogue, Following
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Formula
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
-from jaxact.shapes._linear import Layer, is_float64
+from jaxact.shapes._core.precision import is_float64
+from jaxact.shapes._linear import Layer
 
 # From `(x, kernel)` to y, from `(dy, kernel)` to dx, or from `(x, dy)` to the kernel's gradient.
 Product: TypeAlias = Callable[[Array, Array, Layer], Array]

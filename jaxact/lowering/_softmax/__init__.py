@@ -1,1 +1,1 @@
-"""The lowerings of softmax and log-softmax."""
+"""The lowerings of softmax, log-softmax, logsumexp and cross-entropy."""

@@ -1,7 +1,7 @@
 """The ways to compute each primitive of softmax, in the order in which they are asked."""
 
 from jaxact.lowering._core.dispatch import Candidate
-from jaxact.lowering._softmax import few_passes, native, portable, row_chain
+from jaxact.lowering._softmax import few_passes, losses, native, native_losses, portable, row_chain
 
 SOFTMAX = [
     native.SOFTMAX,
@@ -31,4 +31,16 @@ LOG_SOFTMAX_GRADIENT = [
     row_chain.LOG_SOFTMAX_GRADIENT,
     few_passes.LOG_SOFTMAX_GRADIENT,
     Candidate("portable", portable.log_softmax_gradient),
+]
+
+# These are fused operators, whose decompositions serve only tangents and higher derivatives.
+LOGSUMEXP = [native_losses.LOGSUMEXP, Candidate("portable", losses.logsumexp)]
+LOGSUMEXP_GRADIENT = [
+    native_losses.LOGSUMEXP_GRADIENT,
+    Candidate("portable", losses.logsumexp_gradient),
+]
+CROSS_ENTROPY = [native_losses.CROSS_ENTROPY, Candidate("portable", losses.cross_entropy)]
+CROSS_ENTROPY_GRADIENT = [
+    native_losses.CROSS_ENTROPY_GRADIENT,
+    Candidate("portable", losses.cross_entropy_gradient),
 ]

@@ -52,12 +52,31 @@ def as_float(
     return x * 1.0 if jax.typeof(x).weak_type else x.astype(dtype)
 
 
+def as_indices(name: str, x: Operand) -> Array:
+    """`as_array` for what may be labels or lengths.
+
+    Without x64, JAX keeps only the low 32 bits of a NumPy integer. These saturate instead.
+    """
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        x = np.clip(x, limits.min, limits.max)
+    return as_array(name, x)
+
+
+def as_boolean(name: str, argument: str, mask: Array, shape: Sequence[int]) -> Array:
+    """`mask` as booleans that broadcast to the given shape."""
+    check_broadcasts(name, argument, mask.shape, tuple(shape))
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        added = (
+            "pass an additive mask as bias" if argument == "mask" else "add an additive mask to x"
+        )
+        raise TypeError(
+            f"{name}: {argument} must be boolean, got {mask.dtype}. For a mask of ones and zeros "
+            f"pass `mask != 0`; {added}."
+        )
+    return mask.astype(bool)
+
+
 def as_mask(name: str, where: Array, shape: Sequence[int]) -> Array:
     """`where` as booleans of the given shape."""
-    check_broadcasts(name, "where", where.shape, tuple(shape))
-    if jnp.issubdtype(where.dtype, jnp.inexact):
-        raise TypeError(
-            f"{name}: where must be boolean, got {where.dtype}. For a mask of ones and zeros pass "
-            "`mask != 0`; add an additive mask to x."
-        )
-    return jnp.broadcast_to(where.astype(bool), shape)
+    return jnp.broadcast_to(as_boolean(name, "where", where, shape), shape)

@@ -1,6 +1,7 @@
 """What an abstract value carries besides shape and type: sharding, varying axes, weak types."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -74,6 +75,12 @@ def shard_like(x: Array, aval: ShapedArray) -> Array:
         return x
     mesh = own.mesh if aval.sharding.mesh.empty else aval.sharding.mesh
     return jax.sharding.reshard(x, NamedSharding(mesh, aval.sharding.spec))
+
+
+def conform(x: Array, aval: Any) -> Array:
+    """`x` with the weak type, the varying axes and the sharding of `aval`."""
+    x = cast_to_varying(x, _compat.varying_axes(aval) - _compat.varying_axes(jax.typeof(x)))
+    return shard_like(_compat.with_weak_type(x, aval.weak_type), aval)
 
 
 def ignoring_explicit_axes(

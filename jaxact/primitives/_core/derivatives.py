@@ -174,3 +174,13 @@ def rounded_once(
     call = jax.custom_jvp(fn)
     call.defjvp(apart if recompute_on_gpu else partial(jax.jvp, widened))
     return call(x, *rest)
+
+
+@jax.custom_jvp
+def moving_zeros(x: Array) -> Array:
+    """Zeros with the tangent of x. Where JAX drops the rule, the body has it for finite entries."""
+    finite = jnp.where(jnp.isfinite(x), x, 0)
+    return finite - lax.stop_gradient(finite)
+
+
+moving_zeros.defjvps(lambda tangent, *_: tangent)

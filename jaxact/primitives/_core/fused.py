@@ -47,6 +47,7 @@ class FusedOperator:
       shape_rule: gives the same list.
       saved: the names of the arrays that the forward pass saves for the `gradient` candidates.
       value: candidates `(*operands, save, **params) -> [y, *saved if save]`.
+      tangent: candidates `(*tangents, *operands, *saved, wanted, **params) -> [tangent of y]`.
       gradient: candidates `(dy, *operands, *saved, wanted, **params) -> cotangents`.
       batched: the operands that may have any leading axes, which they share with the results.
       linear: those in which y is linear, so that `jax.linear_transpose` takes it as it is.
@@ -60,6 +61,7 @@ class FusedOperator:
         shape_rule: Callable[..., list[Abstract]],
         saved: Sequence[str] = (),
         value: Sequence[Candidate] = (),
+        tangent: Sequence[Candidate] = (),
         gradient: Sequence[Candidate] = (),
         batched: Collection[int] = (0,),
         linear: Collection[int] = (),
@@ -84,7 +86,7 @@ class FusedOperator:
         self._tangent = define(
             f"{name}_tangent",
             shape_rule=self._tangent_shape,
-            candidates=[_decomposed(self._tangent_formula)],
+            candidates=[*tangent, _decomposed(self._tangent_formula)],
             jvp=self._tangent_jvp,
             transpose=self._tangent_transpose,
             batched=self._tangent_batched,

@@ -9,12 +9,7 @@ from jaxact import _sparse
 from jaxact.primitives._activations.registry import read_activation
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._linear import padding as padding_modes, programs
-from jaxact.primitives._linear.options import (
-    PrecisionLike,
-    read_conv_precision,
-    read_precision,
-    read_types,
-)
+from jaxact.primitives._linear.options import read_conv_precision, read_types
 from jaxact.primitives._linear.programs import Options, Vectors
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.arguments import integer, one_of
@@ -22,6 +17,7 @@ from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.layouts import Layout, is_channels_first
 from jaxact.shapes._core.placement import Padding, PerAxis
+from jaxact.shapes._core.precision import PrecisionLike, read_precision
 from jaxact.shapes._linear import ConvPadding, Layer
 
 PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]

@@ -1,30 +1,16 @@
 """Reads the arguments that say in which types and how precisely a product is computed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxact.shapes._core.arguments import one_of, read_type
+from jaxact.shapes._core.arguments import read_type
 from jaxact.shapes._core.dtypes import float_type, is_float8
-from jaxact.shapes._linear import Precision, is_float64
-
-PrecisionLike: TypeAlias = Precision | str | Sequence[str | lax.Precision] | None
-
-_LEVELS = (
-    "default",
-    "high",
-    "highest",
-    "fastest",
-    "bfloat16",
-    "bfloat16_3x",
-    "tensorfloat32",
-    "float32",
-)
+from jaxact.shapes._core.precision import Precision, PrecisionLike, is_float64, read_precision
 
 
 class Types(NamedTuple):
@@ -48,19 +34,6 @@ def read_types(name: str, operands: Sequence[Array | None], preferred: DTypeLike
             f"{name}: preferred_element_type {result} cannot hold a product of {common} operands."
         )
     return Types(result if result.kind == "c" and inexact.kind != "c" else inexact, result)
-
-
-def read_precision(name: str, precision: PrecisionLike) -> Precision:
-    """Resolved at the call, because `jax.default_matmul_precision` does not reach a lowering."""
-    if precision is None:
-        precision = jax.default_matmul_precision.value or "default"
-    if isinstance(precision, list | tuple) and len(precision) == 2:
-        return tuple(read_precision(name, side) for side in precision)  # type: ignore[return-value]
-    if isinstance(precision, lax.Precision | lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return precision
-    presets = lax.DotAlgorithmPreset.__members__
-    choice = one_of(name, "precision", precision, (*_LEVELS, *presets))
-    return lax.Precision(choice) if choice in _LEVELS else presets[choice]
 
 
 def read_conv_precision(name: str, precision: PrecisionLike) -> Precision:

@@ -22,7 +22,8 @@ from jaxact.primitives._linear import operators, padding as padding_modes
 from jaxact.primitives._linear.options import Types
 from jaxact.shapes._core import limits
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
-from jaxact.shapes._linear import Layer, Precision
+from jaxact.shapes._core.precision import Precision
+from jaxact.shapes._linear import Layer
 
 
 class Vectors(NamedTuple):

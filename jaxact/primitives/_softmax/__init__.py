@@ -1,1 +1,1 @@
-"""Softmax and log-softmax."""
+"""Softmax, log-softmax, logsumexp and cross-entropy."""

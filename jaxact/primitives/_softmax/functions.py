@@ -13,7 +13,7 @@ from jaxact.lowering._core.chains import why_no_chain
 from jaxact.lowering._softmax import portable
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_float, as_mask
 from jaxact.primitives._core.avals import weak_like
-from jaxact.primitives._core.derivatives import rounded_once
+from jaxact.primitives._core.derivatives import moving_zeros, rounded_once
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._softmax import operators
@@ -125,15 +125,5 @@ def _divide(x: Array, temperature: Array, axes: tuple[int, ...]) -> Array:
     absent = (x == -np.inf) | (shifted / divisor == -np.inf) | (greedy & (shifted < 0))
     shifted = jnp.where(absent, 0, shifted)
     # A softmax does not depend on the shift, so the shifted logits may move just as x does.
-    logits = divide_by_parameter(shifted + _moving_zeros(x), divisor)
+    logits = divide_by_parameter(shifted + moving_zeros(x), divisor)
     return jnp.where(absent, -np.inf, jnp.where(greedy, shifted, logits))
-
-
-@jax.custom_jvp
-def _moving_zeros(x: Array) -> Array:
-    """Zeros with the tangent of x. Where JAX drops the rule, the body has it for finite entries."""
-    finite = jnp.where(jnp.isfinite(x), x, 0)
-    return finite - lax.stop_gradient(finite)
-
-
-_moving_zeros.defjvps(lambda tangent, *_: tangent)

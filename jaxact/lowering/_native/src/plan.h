@@ -16,15 +16,22 @@ namespace jaxact {
 
 inline constexpr Index kCacheLineBytes = 64;
 
-enum class Type { kF32, kBF16, kS32 };
+enum class Type { kF32, kBF16, kS32, kBool };
+
+inline Index size_of(Type type) { return type == Type::kBool ? 1 : type == Type::kBF16 ? 2 : 4; }
 
 struct Bf16 {
   uint16_t bits;
 };
 
+// Any byte but 0 is true.
+using Bool = uint8_t;
+
 template <class T>
 constexpr Type type_of() {
-  static_assert(std::is_same_v<T, float> || std::is_same_v<T, Bf16> || std::is_same_v<T, int32_t>);
+  static_assert(std::is_same_v<T, float> || std::is_same_v<T, Bf16> || std::is_same_v<T, int32_t> ||
+                std::is_same_v<T, Bool>);
+  if (std::is_same_v<T, Bool>) return Type::kBool;
   if (std::is_same_v<T, float>) return Type::kF32;
   return std::is_same_v<T, Bf16> ? Type::kBF16 : Type::kS32;
 }

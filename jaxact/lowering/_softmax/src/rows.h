@@ -4,13 +4,16 @@
 
 #include <array>
 
+#include "_native/src/exponential.h"
 #include "_native/src/sums.h"
 
 namespace jaxact {
 
-using F = Floats<kLanes>;
 template <size_t K>
 using Several = std::array<F, K>;
+
+// A longer row has enough vectors to repay reducing across their lanes.
+constexpr Index kLongestShortRow = 64;
 
 struct Cursor {
   template <class T>
@@ -21,6 +24,7 @@ struct Cursor {
   JAXACT_INLINE void put(T* to, F v) const {
     store(to + offset, v);
   }
+  JAXACT_INLINE F only_fresh(F v) const { return v; }
   // Fetches the same place of the next row while this one keeps the arithmetic units busy.
   template <class... T>
   JAXACT_INLINE void prefetch(const T*... rows) const {
@@ -39,6 +43,7 @@ struct TailCursor {
   JAXACT_INLINE void put(T* to, F v) const {
     store(to + offset, fresh ? v : load<kLanes>(to + offset));
   }
+  JAXACT_INLINE F only_fresh(F v) const { return fresh ? v : F{}; }
   template <class... T>
   JAXACT_INLINE void prefetch(const T*...) const {}
   Index offset;
@@ -54,7 +59,7 @@ struct LongRow {
 
   template <class Visit>
   JAXACT_INLINE void each(Visit visit) const {
-    for (Index i = 0; i < whole; i += kLanes) visit(Cursor{i});
+    for (Index i = 0; i < whole; i += kLanes) visit(Cursor{i, whole});
     if (tail.fresh[kLanes - 1]) visit(tail);
   }
 

@@ -7,9 +7,6 @@
 namespace jaxact {
 namespace {
 
-// A longer row has enough vectors to repay reducing across their lanes.
-constexpr Index kLongestShortRow = 64;
-
 template <class T, int K, class Op>
 void run_short_rows(const Op& op, Arrays<T, K> data, Index rows, Index length) {
   ShortRows<kLongestShortRow> columns[K], result;

@@ -1,0 +1,94 @@
+"""Attention through cuDNN's fused kernel, which takes half precision.
+
+That kernel lets a masked NaN through, and gives a query with no key the mean of all values. So it
+runs only if all operands turn out to be finite, and such queries are then set to zero.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxact.lowering._attention.operands import Operands, allowed_pairs, sees_a_key
+from jaxact.lowering._core.arrays import to_rank
+from jaxact.lowering._core.dispatch import Target
+from jaxact.shapes._attention import Options, is_given, scores_shape
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import is_static
+
+# Testing the operands makes the host wait for the card, which takes as long as moving this many.
+_LEAST_SCORES = 2**22
+
+fused_kernel = partial(jax.nn.dot_product_attention, implementation="cudnn")
+
+
+def _with_one_batch_axis(a: Array, x: Operands) -> Array:
+    a = to_rank(a, x.query.ndim)
+    if any(size != 1 for size in a.shape[:-3]):
+        a = jnp.broadcast_to(a, (*x.query.shape[:-3], *a.shape[-3:]))
+    return a.reshape(-1, *a.shape[-3:])
+
+
+def _fused(*operands: Array, options: Options) -> Array:
+    x = Operands(*operands)
+    query, key, value = (_with_one_batch_axis(a, x) for a in (x.query, x.key, x.value))
+    allowed = allowed_pairs(x, options)
+    # The kernel applies a causal window itself. All else that rules pairs out becomes its mask.
+    is_causal = options.right == 0 and query.shape[1] == key.shape[1] and (options.left or 0) >= 0
+    others = allowed_pairs(x, options._replace(left=None, right=None)) if is_causal else allowed
+    if others is not None:
+        whole = jnp.broadcast_to(others, (*others.shape[:-2], query.shape[1], key.shape[1]))
+        others = _with_one_batch_axis(whole, x)
+    y = fused_kernel(
+        query,
+        key,
+        value,
+        mask=others,
+        scale=options.scale,
+        is_causal=is_causal,
+        local_window_size=(options.left, 0) if is_causal and options.left is not None else None,
+    ).reshape(x.query.shape)
+    return y if others is None or allowed is None else jnp.where(sees_a_key(allowed), y, 0)
+
+
+def attention(otherwise: Callable[..., Array], *operands: Array, options: Options) -> Array:
+    """`otherwise` takes the same arguments, and serves operands that are not finite."""
+    x = Operands(*operands)
+    finite = jnp.stack([jnp.isfinite(a).all() for a in (x.query, x.key, x.value)]).all()
+    branches = (partial(fn, options=options) for fn in (_fused, otherwise))
+    return lax.cond(finite, *map(jax.checkpoint, branches), *operands)
+
+
+def declines(target: Target, *operands: Shaped, options: Options, **_: object) -> str | None:
+    query, key, value, bias = operands[:4]
+    if query.dtype not in (np.float16, jnp.bfloat16):
+        return "cuDNN's attention takes half precision only"
+    if options.precision != lax.Precision.DEFAULT:
+        return "cuDNN rounds the weights to half precision"
+    if is_given(bias):
+        return "cuDNN rounds a bias to half precision"
+    if key.shape != value.shape:
+        return "JAX gives cuDNN only values as wide as the keys"
+    if target.exported or target.partitioned or target.examples > 1:
+        return "the call is exported, sharded automatically or mapped"
+    if not is_static(*query.shape, *key.shape):
+        return "a size is symbolic"
+    structs = [ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+
+    def pullback(*arrays: Array) -> object:
+        y, back = jax.vjp(lambda *x: _fused(*x, *arrays[3:], options=options), *arrays[:3])
+        return back(y)
+
+    try:
+        jax.eval_shape(pullback, *structs)
+    except (RuntimeError, ValueError) as error:
+        return f"JAX does not offer cuDNN for this call: {error}"
+    return None
+
+
+def loses(target: Target, query: Shaped, key: Shaped, *_: Shaped, **__: object) -> str | None:
+    few = np.prod(scores_shape(query, key)) < _LEAST_SCORES
+    return "so few scores do not repay testing the operands" if few else None

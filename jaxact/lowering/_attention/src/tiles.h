@@ -1,0 +1,123 @@
+// The scores, one tile at a time: a block of keys against a panel of rows.
+//
+// A tile is stored [key][row], so each lane of a vector has a row of its own and a softmax needs no
+// reduction across lanes. The query heads that share a key head are rows of the same panels.
+#pragma once
+
+#include "problem.h"
+#include "product.h"
+
+namespace jaxact {
+
+// The rows of a panel, and the keys of a block.
+inline constexpr Index kSide = 64;
+inline constexpr Index kTileValues = kSide * kSide;
+// A block of keys is copied once for a chunk of up to this many panels.
+inline constexpr Index kMostPanels = 4;
+
+// Rows of this pitch hold whole vectors, and spread over all sets of the cache.
+inline Index pitch_for(Index width) { return round_up(width, kMostLanes) | kLineFloats; }
+
+// Hands out adjacent parts of a worker's scratch space.
+struct Arena {
+  float* take(Index count) { return std::exchange(next, next + count); }
+
+  float* next;
+};
+
+// How the rows that share a key head, which are called a unit, are split.
+struct Chunks {
+  // Chunks shrink until there are `wanted` in all, or until they fit in the cache.
+  Chunks(const Problem& p, Index wanted, Index floats_per_row) {
+    constexpr Index kCachedFloats = Index{1} << 16;
+    units = p.examples * p.key_heads;
+    unit_rows = p.queries * p.group;
+    const Index most = std::min(units * ceil_div(unit_rows, kSide) / wanted,
+                                kCachedFloats / product({kSide, floats_per_row}));
+    panels = std::clamp<Index>(most, 1, kMostPanels);
+    per_unit = ceil_div(unit_rows, panels * kSide);
+  }
+
+  Range rows_of(Index chunk) const {
+    return {chunk * panels * kSide, std::min((chunk + 1) * panels * kSide, unit_rows)};
+  }
+
+  Index units, unit_rows, panels, per_unit;
+};
+
+// The work of all products of one pass, in the units of `task_count`.
+inline Index work_of(const Problem& p) {
+  constexpr Index kProductsPerValue = 16;
+  return product({p.rows, p.keys, ceil_div(p.width + p.value_width, kProductsPerValue) + 1});
+}
+
+struct Panel {
+  // Takes the first kSide of a unit's `wanted` rows.
+  void select(const Problem& p, const Task& task, Index unit, Range wanted);
+
+  // Copies an operand's rows times `factor`, and their transpose. Says whether all are finite.
+  bool read(const FloatOperand& operand, const Task& task, Index width, float factor, float* by_row,
+            float* transposed) const;
+
+  // Writes `transposed` times each row's factor to the rows of a result, by way of `by_row`.
+  void write(float* transposed, const float* factors, Index width, float* by_row,
+             float* result) const;
+
+  Row rows[kSide];
+  Index count, lanes;  // The rows, and the same rounded up to whole vectors.
+  Range any_row_sees, every_row_sees;
+};
+
+// The keys and values of one block, in float32.
+class Block {
+ public:
+  Block(const Problem& p, Arena& arena)
+      : key(arena.take(kSide * pitch_for(p.width))),
+        value(arena.take(kSide * pitch_for(p.value_width))) {}
+  static Index floats(const Problem& p) {
+    return product({kSide, pitch_for(p.width) + pitch_for(p.value_width)});
+  }
+
+  void read(const Problem& p, const Task& task, Index unit, Range wanted);
+
+  float *const key, *const value;
+  Range keys{0, 0};
+  bool finite = true;
+};
+
+class Tile {
+ public:
+  explicit Tile(Arena& arena)
+      : scores(arena.take(kTileValues)),
+        by_row(arena.take(kTileValues)),
+        terms_(arena.take(kTileValues)) {}
+  static constexpr Index kFloats = 3 * kTileValues;
+
+  // Takes those of the `offered` keys that the panel may see. False if it sees none.
+  bool select(const Problem& p, const Task& task, const Panel& panel, Range offered);
+
+  // Computes `scores` from the panel's transposed queries, with -inf for the pairs ruled out.
+  void score(const Problem& p, const Task& task, const Panel& panel, const float* queries,
+             const Block& block);
+
+  float* const scores;
+  float* const by_row;  // Room for a tile's transpose.
+  Range keys{0, 0};
+
+ private:
+  void add_terms(const Problem& p, const Task& task, const Panel& panel);
+  void apply_windows(const Panel& panel);
+
+  float* const terms_;
+  bool has_terms_ = false;
+};
+
+// The blocks in which a range of keys lies: `visit(keys)`.
+template <class Visit>
+void for_each_block(Range keys, Visit visit) {
+  for (Index start = keys.start / kSide * kSide; start < keys.stop; start += kSide) {
+    visit(overlap(keys, {start, start + kSide}));
+  }
+}
+
+}  // namespace jaxact

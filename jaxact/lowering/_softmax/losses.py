@@ -1,0 +1,134 @@
+"""Logsumexp, cross-entropy and their gradients, as maps and reductions that XLA fuses.
+
+The forward pass saves one number for each row: `rest`, the sum of `exp(x - top)` less the 1 of the
+largest entry. Unlike the sum or its logarithm, it keeps its digits in a confident row. The backward
+pass finds `top` again.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift
+from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
+from jaxact.shapes._softmax import IGNORED, is_class
+
+
+def _top(x: Array, axes: Sequence[int]) -> Array:
+    return jnp.max(widen(x), axes, keepdims=True, initial=-np.inf)
+
+
+def _rest(shifted: Array, axes: Sequence[int]) -> Array:
+    ties = row_sum((shifted == 0).astype(shifted.dtype), axes)
+    # If both sums made the same comparison, XLA would write it to memory for both to read.
+    return jnp.maximum(ties, 1) - 1 + row_sum(jnp.where(shifted >= 0, 0, jnp.exp(shifted)), axes)
+
+
+def logsumexp(x: Array, *, save: bool, axes: Sequence[int]) -> list[Array]:
+    top = _top(x, axes)
+    rest = _rest(shift(widen(x), top), axes)
+    results = (top + jnp.log1p(rest)).astype(x.dtype), rest
+    return [jnp.squeeze(result, axes) for result in results[: 1 + save]]
+
+
+def logsumexp_gradient(
+    dy: Array, x: Array, rest: Array, *, axes: Sequence[int], **_: object
+) -> list[Array]:
+    factor = jnp.expand_dims(widen(dy) / (1 + rest), axes)
+    dx = factor * jnp.exp(shift(widen(x), _top(x, axes)))
+    return [jnp.where(x == -np.inf, 0, dx).astype(x.dtype)]
+
+
+def masked(x: Array, where: Array | None, fill: float) -> Array:
+    return x if where is None else jnp.where(to_rank(where, x.ndim), x, fill)
+
+
+def loss_type(logits: Array, labels: Array) -> np.dtype:
+    if is_class(labels):
+        return accumulator_type(logits.dtype)
+    return widest_accumulator(logits.dtype, labels.dtype)
+
+
+def names_a_class(labels: Array, x: Array, axis: int) -> Array:
+    return (labels >= 0) & (labels < jnp.asarray(x.shape[axis], labels.dtype))
+
+
+def targets(x: Array, labels: Array, where: Array | None, axis: int, smoothing: float) -> Array:
+    """The probability that each class should have, in x's type. It is never stored."""
+    if is_class(labels):
+        classes = lax.broadcasted_iota(labels.dtype, x.shape, x.ndim + axis)
+        given = (classes == jnp.expand_dims(labels, axis)).astype(x.dtype)
+    else:
+        given = masked(labels.astype(x.dtype), where, 0)
+    if smoothing == 0:
+        return given
+    present = masked(jnp.ones_like(x), where, 0)
+    count = jnp.asarray(x.shape[axis], x.dtype) if where is None else row_sum(present, [axis])
+    return (1 - smoothing) * given + present * (smoothing / jnp.maximum(count, 1))
+
+
+def for_each_label(loss: Array, x: Array, labels: Array, axis: int) -> Array:
+    """`loss`, but 0 where a row is ignored and NaN where its label names no class."""
+    if not is_class(labels):
+        return loss
+    return jnp.where(labels == IGNORED, 0, jnp.where(names_a_class(labels, x, axis), loss, np.nan))
+
+
+def cross_entropy(
+    logits: Array,
+    labels: Array,
+    where: Array | None = None,
+    *,
+    save: bool,
+    axis: int,
+    smoothing: float,
+) -> list[Array]:
+    x = masked(logits.astype(loss_type(logits, labels)), where, -np.inf)
+    top = _top(x, [axis])
+    shifted = shift(x, top)
+    rest = jnp.squeeze(_rest(shifted, [axis]), axis)
+    t = targets(x, labels, where, axis, smoothing)
+    weight = 1 if is_class(labels) else t.sum(axis)
+    if is_class(labels) and smoothing == 0 and x.shape[axis] != 0:
+        places = jnp.expand_dims(labels, axis)
+        picked = jnp.take_along_axis(logits, places, axis, mode="clip").astype(x.dtype)
+        if where is not None:
+            present = jnp.take_along_axis(jnp.broadcast_to(where, x.shape), places, axis, "clip")
+            picked = masked(picked, present, -np.inf)
+        below_top = jnp.squeeze(shift(picked, top), axis)
+    else:
+        below_top = jnp.where(t == 0, 0, t * shifted).sum(axis)
+    loss = for_each_label(weight * jnp.log1p(rest) - below_top, x, labels, axis)
+    return [loss, rest] if save else [loss]
+
+
+def cross_entropy_gradient(
+    dy: Array, *arrays: Array, wanted: Sequence[int], axis: int, smoothing: float
+) -> list[Array]:
+    logits, labels, *mask, rest = arrays
+    where = mask[0] if mask else None
+    dy, rest = jnp.expand_dims(dy, axis), jnp.expand_dims(rest, axis)
+    x = masked(logits.astype(dy.dtype), where, -np.inf)
+    shifted = shift(x, _top(x, [axis]))
+    p = jnp.where(x == -np.inf, 0, jnp.exp(shifted) * (1 / (1 + rest)))
+    t = targets(x, labels, where, axis, smoothing)
+    if is_class(labels):
+        by_row = jnp.expand_dims(labels, axis)
+        t = jnp.where(names_a_class(by_row, x, axis), t, 0)
+        weight, others = jnp.ones_like(dy), 1 - t
+        if smoothing:  # Then `1 - t` would cancel.
+            spread = targets(x, jnp.full_like(labels, IGNORED), where, axis, smoothing)
+            others = jnp.where(t > spread, smoothing - spread, others)
+    else:
+        weight = row_sum(t, [axis])
+        others = row_sum(jnp.where(p > DOMINANT, 0, t), [axis])
+    # For the dominant entry, 1 - p is `p * rest`.
+    dx = masked(dy * jnp.where(p > DOMINANT, p * (others - t * rest), p * weight - t), where, 0)
+    if is_class(labels):
+        return [jnp.where(by_row == IGNORED, 0, dx).astype(logits.dtype)]
+    surprise = jnp.where((t == 0) & (shifted == -np.inf), 0, jnp.log1p(rest) - shifted)
+    gradients = dx.astype(logits.dtype), ((1 - smoothing) * dy * surprise).astype(labels.dtype)
+    return [gradients[i] for i in wanted]

@@ -1,0 +1,127 @@
+"""Logsumexp and cross-entropy through their kernels, which take contiguous rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jaxact.lowering._core.dispatch import Declines, Target
+from jaxact.lowering._native.call import (
+    call_kernel,
+    is_bfloat16,
+    is_tiny,
+    native_candidate,
+    unsupported_type,
+)
+from jaxact.lowering._softmax.losses import masked
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import INT32_MAX
+from jaxact.shapes._softmax import is_class
+
+
+def _rows(x: Array, first_axis: int) -> dict[str, int]:
+    rows, length = math.prod(x.shape[:first_axis]), math.prod(x.shape[first_axis:])
+    return {"rows": rows, "length": length, "bfloat16": is_bfloat16(x)}
+
+
+def _why_not_rows(x: Shaped, axes: Sequence[int]) -> str | None:
+    length = math.prod(x.shape[axis] for axis in axes)
+    if not axes or length != math.prod(x.shape[min(axes) :]):
+        return "the rows are not contiguous"
+    if length > INT32_MAX:
+        return "the kernel counts a row's entries in int32"
+    return "float16 would need a copy" if x.dtype == np.float16 else unsupported_type(x.dtype)
+
+
+def _per_row(x: Array, axes: Sequence[int]) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(np.delete(x.shape, axes).tolist(), np.float32)
+
+
+def _logsumexp(x: Array, *, save: bool, axes: Sequence[int]) -> list[Array]:
+    y, rest = call_kernel("logsumexp", [x], [_per_row(x, axes)] * 2, **_rows(x, min(axes)))
+    return [y.astype(x.dtype), rest][: 1 + save]
+
+
+def _logsumexp_gradient(
+    dy: Array, x: Array, rest: Array, *, axes: Sequence[int], **_: object
+) -> list[Array]:
+    operands = [dy.astype(np.float32), x, rest]
+    dx = ShapeDtypeStruct(x.shape, x.dtype)
+    return call_kernel("logsumexp_grad", operands, [dx], **_rows(x, min(axes)))
+
+
+def _logsumexp_declines(
+    target: Target, x: Shaped, *, axes: Sequence[int], **_: object
+) -> str | None:
+    return _why_not_rows(x, axes)
+
+
+def _kernel_and_operands(
+    logits: Array, labels: Array, where: Array | None = None
+) -> tuple[str, list[Array]]:
+    logits = masked(logits, where, -np.inf)
+    if is_class(labels):
+        return "class_loss", [logits, labels.astype(np.int32)]
+    return "probability_loss", [logits, masked(labels.astype(np.float32), where, 0)]
+
+
+def _cross_entropy(*operands: Array, save: bool, axis: int, smoothing: float) -> list[Array]:
+    kernel, (x, labels) = _kernel_and_operands(*operands)
+    results = [_per_row(x, [axis])] * 2
+    return call_kernel(kernel, [x, labels], results, **_rows(x, axis), smoothing=smoothing)[
+        : 1 + save
+    ]
+
+
+def _cross_entropy_gradient(
+    dy: Array, *arrays: Array, axis: int, smoothing: float, **_: object
+) -> list[Array]:
+    *operands, rest = arrays
+    kernel, (x, labels) = _kernel_and_operands(*operands)
+    (dx,) = call_kernel(
+        f"{kernel}_grad",
+        [dy, x, labels, rest],
+        [ShapeDtypeStruct(x.shape, x.dtype)],
+        **_rows(x, axis),
+        smoothing=smoothing,
+    )
+    return [masked(dx, operands[2] if len(operands) > 2 else None, 0)]
+
+
+def _cross_entropy_declines(
+    target: Target,
+    logits: Shaped,
+    labels: Shaped,
+    where: Shaped | None = None,
+    *,
+    axis: int,
+    smoothing: float,
+    wanted: Sequence[int] = (0,),
+    **_: object,
+) -> str | None:
+    if tuple(wanted) != (0,):
+        return "the kernel gives no gradient for the labels"
+    if smoothing and where is not None:
+        return "the kernel smooths over all classes"
+    return _why_not_rows(logits, [axis]) or (
+        None if is_class(labels) else unsupported_type(labels.dtype)
+    )
+
+
+def _of_gradient(question: Declines) -> Declines:
+    """Asks about a gradient's operands, without the cotangent before and `rest` after them."""
+    return lambda target, _, *arrays, **params: question(target, *arrays[:-1], **params)
+
+
+LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, is_tiny)
+LOGSUMEXP_GRADIENT = native_candidate(
+    "row_kernel", _logsumexp_gradient, _of_gradient(_logsumexp_declines), _of_gradient(is_tiny)
+)
+CROSS_ENTROPY = native_candidate("row_kernel", _cross_entropy, _cross_entropy_declines, is_tiny)
+CROSS_ENTROPY_GRADIENT = native_candidate(
+    "row_kernel",
+    _cross_entropy_gradient,
+    _of_gradient(_cross_entropy_declines),
+    _of_gradient(is_tiny),
+)

@@ -1,0 +1,78 @@
+"""The primitives of logsumexp and cross-entropy.
+
+Their decompositions give the tangents and the higher derivatives. They go through softmax's
+primitives, whose derivatives do not cancel in a confident row.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact.lowering._core.arrays import widen
+from jaxact.lowering._softmax import candidates, losses
+from jaxact.primitives._core.derivatives import moving_zeros
+from jaxact.primitives._core.fused import FusedOperator
+from jaxact.primitives._softmax.operators import log_softmax, softmax
+from jaxact.shapes import _softmax as shapes
+
+
+@partial(jax.custom_jvp, nondiff_argnums=[1])
+def _moving_like_logsumexp(x: Array, axes: Sequence[int]) -> Array:
+    """A zero for each row, with the derivatives of its logsumexp."""
+    return jnp.zeros_like(x).sum(axes)
+
+
+@_moving_like_logsumexp.defjvp
+def _logsumexp_jvp(
+    axes: Sequence[int], primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    p = softmax(*primals, axes=axes)
+    return _moving_like_logsumexp(*primals, axes), (p * jnp.where(p == 0, 0, *tangents)).sum(axes)
+
+
+def _logsumexp(x: Array, *, axes: Sequence[int]) -> list[Array]:
+    y, rest = losses.logsumexp(lax.stop_gradient(widen(x)), save=True, axes=axes)
+    return [(y + _moving_like_logsumexp(widen(x), axes)).astype(x.dtype), rest]
+
+
+def _cross_entropy(
+    logits: Array, labels: Array, where: Array | None = None, *, axis: int, smoothing: float
+) -> list[Array]:
+    x = losses.masked(logits.astype(losses.loss_type(logits, labels)), where, -np.inf)
+    rest = losses.logsumexp(lax.stop_gradient(x), save=True, axes=(axis,))[1]
+    if shapes.is_class(labels):
+        x = jnp.where(jnp.expand_dims(labels == shapes.IGNORED, axis), 0, x)
+    log_p, t = log_softmax(x, axes=(axis,)), losses.targets(x, labels, where, axis, smoothing)
+    # log_softmax gives an impossible class no derivatives. Its loss is infinite, and has them.
+    zero = _moving_like_logsumexp(x, (axis,))
+    impossible = log_p == -np.inf
+    moving = jnp.where(impossible, jnp.expand_dims(zero, axis) - moving_zeros(x), -log_p)
+    infinite = jnp.where(impossible & (t != 0), np.inf, 0).astype(x.dtype)
+    loss = (t * moving).sum(axis) + (t * infinite).sum(axis)
+    if shapes.is_class(labels):
+        loss = jnp.where(losses.names_a_class(labels, x, axis), loss, zero + np.nan)
+        loss = jnp.where(labels == shapes.IGNORED, 0, loss)
+    return [loss, rest]
+
+
+logsumexp = FusedOperator(
+    "logsumexp",
+    decomposition=_logsumexp,
+    shape_rule=shapes.logsumexp,
+    saved=["rest"],
+    value=candidates.LOGSUMEXP,
+    gradient=candidates.LOGSUMEXP_GRADIENT,
+)
+cross_entropy = FusedOperator(
+    "cross_entropy",
+    decomposition=_cross_entropy,
+    shape_rule=shapes.cross_entropy,
+    saved=["rest"],
+    value=candidates.CROSS_ENTROPY,
+    gradient=candidates.CROSS_ENTROPY_GRADIENT,
+    batched=(0, 1),
+)
