@@ -60,6 +60,11 @@ def elementary(equation: JaxprEqn, x: Array) -> Array | None:
     return (tanh if equation.primitive is primitives.tanh_p else sigmoid)(x)
 
 
+def is_softmax(equation: JaxprEqn) -> bool:
+    """Whether it is `jax.nn.softmax` with its own derivative rule."""
+    return _compat.call_name(equation) == "_softmax" and _replacement(equation) is not None
+
+
 def has_known_name(equation: JaxprEqn) -> bool:
     return _pair(equation) is not None
 
@@ -80,6 +85,14 @@ def following(equation: JaxprEqn) -> Following | None:
 
 
 def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
+    ours = _replacement(equation)
+    try:
+        return None if ours is None else ours(*operands)
+    except ValueError:  # jax.nn takes some values that jaxact refuses, such as celu's alpha of 0.
+        return None
+
+
+def _replacement(equation: JaxprEqn) -> Callable[..., Array] | None:
     """jaxact's activation, if the call is `jax.nn`'s activation of the same name."""
     if (pair := _pair(equation)) is None:
         return None
@@ -90,12 +103,7 @@ def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
         if not axes:
             return None
         theirs, ours = partial(_along, theirs, axes[0]), partial(_along, ours, axes[0])
-    if not _is_call_of(theirs, equation):
-        return None
-    try:
-        return ours(*operands)
-    except ValueError:  # jax.nn takes some values that jaxact refuses, such as celu's alpha of 0.
-        return None
+    return ours if _is_call_of(theirs, equation) else None
 
 
 def _along(fn: Callable[..., Array], axis: int | Sequence[int], x: Array, *rest: Array) -> Array:

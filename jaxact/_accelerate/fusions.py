@@ -43,9 +43,34 @@ def find(
 def activation_after(equation: JaxprEqn, graph: Graph) -> JaxprEqn | None:
     """The sole reader of an equation's result, if that may be an activation."""
     reader = graph.sole_reader(equation.outvars[0])
-    if reader is None or isinstance(reader.primitive, inline.StandIn):
-        return reader
+    if reader is None:
+        return None
+    if isinstance(reader.primitive, inline.StandIn):
+        return None if reader.primitive.activation is None else reader
     return reader if activations.may_follow(reader) else None
+
+
+def _following(activation: JaxprEqn) -> Following | None:
+    if isinstance(activation.primitive, inline.StandIn):
+        return activation.primitive.activation
+    return activations.following(activation)
+
+
+def activated_at(equation: JaxprEqn, graph: Graph) -> Fusion | None:
+    """The stand-in for a norm, and the activation after it."""
+    stand_in = equation.primitive
+    if not isinstance(stand_in, inline.StandIn) or not stand_in.takes_activation:
+        return None
+    if (activation := activation_after(equation, graph)) is None:
+        return None
+
+    def run(read: Read) -> Sequence[Array] | None:
+        if (following := _following(activation)) is None:
+            return None
+        return stand_in.bind(*map(read, equation.invars), activation=following)
+
+    results = [*activation.outvars, *equation.outvars[1:]]
+    return Fusion([equation, activation], results, equation, run)
 
 
 def ending_in(
@@ -56,10 +81,8 @@ def ending_in(
     """The fusion of equations that each read the one before, and of any activation after them."""
 
     def run(read: Read) -> list[Array] | None:
-        following = None
-        if activation is not None and isinstance(activation.primitive, inline.StandIn):
-            following = activation.primitive.activation
-        elif activation is not None and (following := activations.following(activation)) is None:
+        following = None if activation is None else _following(activation)
+        if activation is not None and following is None:
             return None
         y = compute(read, following)
         return None if y is None else [y]

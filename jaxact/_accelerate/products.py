@@ -12,9 +12,10 @@ from jaxact import _compat
 from jaxact._accelerate.windows import crop, is_ordinary, restore
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._linear import programs
-from jaxact.primitives._linear.options import read_conv_precision, read_precision, read_types
+from jaxact.primitives._linear.options import read_conv_precision, read_types
 from jaxact.primitives._linear.programs import Options, Vectors
 from jaxact.shapes._core.geometry import Geometry
+from jaxact.shapes._core.precision import read_precision
 from jaxact.shapes._linear import Layer, plan_conv, plan_conv_transpose
 
 

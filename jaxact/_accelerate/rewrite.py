@@ -22,7 +22,7 @@ from jax.stages import Wrapped
 from jaxact import _compat
 from jaxact._accelerate import activations, chains, fusions, inline, norms, products, windows
 from jaxact._accelerate.graph import Graph, read_by
-from jaxact.primitives._core.avals import shard_like
+from jaxact.primitives._core.avals import conform
 from jaxact.primitives._core.reduced import is_reduced
 from jaxact.shapes._core.limits import LimitError
 
@@ -35,7 +35,13 @@ _RULES: dict[Primitive, Callable[..., Array | None]] = {
     primitives.logistic_p: activations.elementary,
     primitives.tanh_p: activations.elementary,
 }
-_FINDERS = (chains.starting_at, norms.sums_at, norms.affine_at, windows.average_at)
+_FINDERS = (
+    fusions.activated_at,
+    chains.starting_at,
+    norms.sums_at,
+    norms.affine_at,
+    windows.average_at,
+)
 
 _Body: TypeAlias = Jaxpr | ClosedJaxpr
 
@@ -63,7 +69,7 @@ class _StandIn(Primitive):
         rule = _rule(equation)
         with contextlib.suppress(LimitError):  # JAX has no such limits.
             if rule is not None and (result := rule(equation, *operands)) is not None:
-                return [_conform(result, equation.outvars[0].aval)]
+                return [conform(result, equation.outvars[0].aval)]
         primitive, params = equation.primitive, dict(equation.params)
         for key in _compat.BODY_PARAMETERS.get(primitive.name, ()):
             # shard_map evaluates its body afresh when it is bound, under its own mesh.
@@ -94,11 +100,12 @@ class _FusedStandIn(Primitive):
 
         with contextlib.suppress(LimitError):
             if (results := fusion.run(read)) is not None:
-                return [_conform(y, v.aval) for y, v in zip(results, fusion.results, strict=True)]
+                return [conform(y, v.aval) for y, v in zip(results, fusion.results, strict=True)]
         for equation in fusion.equations:
             is_inline = isinstance(equation.primitive, inline.StandIn)
             stand_in = equation.primitive if is_inline else _StandIn(equation)
-            (values[equation.outvars[0]],) = stand_in.bind(*map(read, equation.invars))
+            results = stand_in.bind(*map(read, equation.invars))
+            values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, fusion.results))
 
 
@@ -112,21 +119,16 @@ def _rule(equation: JaxprEqn) -> Callable[..., Array | None] | None:
 def _has_supported_types(equation: JaxprEqn) -> bool:
     if len(equation.outvars) != 1 or not equation.invars:
         return False
-    dtypes = [getattr(v.aval, "dtype", None) for v in (equation.invars[0], *equation.outvars)]
-    if not all(map(_is_supported, dtypes)):
+    if not all(_is_supported(v.aval) for v in (equation.invars[0], *equation.outvars)):
         return False
     # For reduced data, a swap could change the result's type, or add an all-reduce to the gradient.
     return not is_reduced(_compat.operand_avals(equation)[0])
 
 
-def _is_supported(dtype: Any) -> bool:
+def _is_supported(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
     # float64 from a local `enable_x64` block would be narrowed here, outside that block.
     return dtype in _FLOATS and dtype == jax.dtypes.canonicalize_dtype(dtype)
-
-
-def _conform(result: Array, aval: Any) -> Array:
-    """`result` with the weak type and the sharding that the rest of the jaxpr expects."""
-    return shard_like(_compat.with_weak_type(result, aval.weak_type), aval)
 
 
 def _may_change(equation: JaxprEqn) -> bool:
@@ -139,15 +141,15 @@ def _may_change(equation: JaxprEqn) -> bool:
 
 def _mark(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with stand-ins; the very same object if it needs none."""
-    graph = Graph(jaxpr.eqns, jaxpr.outvars)
-    equations = inline.with_stand_ins(jaxpr.eqns, graph, _has_supported_types)
+    given = inline.live(jaxpr.eqns, jaxpr.outvars)
+    equations = inline.with_stand_ins(given, jaxpr.outvars, _is_supported)
     marked = [
         equation.replace(primitive=_StandIn(equation), params={})
         if _may_change(equation)
         else equation
         for equation in _fused(equations, Graph(equations, jaxpr.outvars))
     ]
-    changed = any(map(operator.is_not, marked, jaxpr.eqns))
+    changed = any(map(operator.is_not, marked, given))
     return jaxpr.replace(eqns=marked) if changed else jaxpr
 
 

@@ -1,0 +1,195 @@
+"""The pattern of attention."""
+
+import functools
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxact._accelerate.patterns.axes import Labels
+from jaxact._accelerate.patterns.language import (
+    Argument,
+    Match,
+    Pattern,
+    Read,
+    Swap,
+    either,
+    size_of,
+)
+from jaxact._accelerate.patterns.softmaxes import softmax
+from jaxact.lowering._attention.operands import sees_a_key
+from jaxact.lowering._core.arrays import widen
+from jaxact.primitives._attention.functions import dot_product_attention
+from jaxact.shapes._core.sizes import is_static
+
+_WIDTH, _KEYS = 2, 5
+_MASKS = ("mask", "second", "third", "fourth", "fifth")
+
+# A wider product is no attention head, and gains nothing from tiles of scores.
+_WIDEST_HEAD = 512
+# A score that is replaced by this or less has a weight of exactly 0, unless all in its row are.
+_HIGHEST_FILL = -1e9
+
+
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    scale: Array,
+    divisor: Array,
+    bias: Array,
+    fill: Array,
+    hidden: Array,
+    numbers: Array,
+    mask: Array,
+    second: Array,
+    third: Array,
+    fourth: Array,
+    fifth: Array,
+) -> Array:
+    """For one query. `jax.nn` joins up to five masks, at the full size of the scores."""
+    scores = key @ query
+    scores = either(scores * scale, scores / divisor, scores)
+    scores = either(scores + bias, scores)
+    masks = fifth
+    for other in (fourth, third, second, mask):
+        masks = either(masks & other, other)
+    scores = either(
+        lax.select(either(numbers != 0, masks), scores, jnp.full_like(scores, fill)),
+        lax.select(hidden, jnp.full_like(scores, fill), scores),
+        scores,
+    )
+    return softmax(scores) @ value
+
+
+def _precision(match: Match) -> lax.Precision | None:
+    """The highest that a product asks for, or None if one names an algorithm that we lack."""
+    presets, levels = lax.DotAlgorithmPreset, [lax.Precision.DEFAULT]
+    # `jax.nn` names these for half-precision operands, which are summed in float32 here too.
+    for precision in match.precisions:
+        if isinstance(precision, tuple) and isinstance(precision[0], lax.Precision):
+            levels.extend(precision)
+        elif precision not in (None, presets.BF16_BF16_F32, presets.F16_F16_F32):
+            return None
+    return max(levels, key=lambda level: level.value)
+
+
+class _Heads:
+    """The part that each atom plays, so that the operands keep their layout where they can."""
+
+    def __init__(self, match: Match) -> None:
+        query, key, value = (match.operands[name].atoms for name in ("query", "key", "value"))
+        self.keys = tuple(atom for atom in key if atom in match.reduced[_KEYS])
+        self.width = tuple(atom for atom in key if atom in match.reduced[_WIDTH])
+        shared = [atom for atom in key if atom in match.result]
+        first_key = key.index(self.keys[0]) if self.keys else len(key) - len(self.width)
+        self.batch = [(atom,) for atom in shared if key.index(atom) < first_key]
+        self.key_heads = tuple(atom for atom in shared if key.index(atom) >= first_key)
+        self.value_width = tuple(a for a in value if a in match.result and a not in key)
+        own = [atom for atom in query if atom in match.result and atom not in key]
+        own += [a for a in match.result if a not in (*own, *shared, *self.value_width)]
+        self.queries = (max(own, key=lambda atom: atom.size),) if own else ()
+        self.group = tuple(atom for atom in own if atom not in self.queries)
+        self.heads = (*self.key_heads, *self.group)
+
+        others = (x.atoms for name, x in match.operands.items() if name != "value")
+        self.is_attention = (
+            set(self.keys) == set(match.reduced[_KEYS])
+            and set(self.width) == set(match.reduced[_WIDTH])
+            and all(set(self.value_width).isdisjoint(atoms) for atoms in others)
+            and max(size_of(self.width), size_of(self.value_width)) <= _WIDEST_HEAD
+        )
+
+    @property
+    def scores(self) -> list[Labels]:
+        return [*self.batch, self.heads, self.queries, self.keys]
+
+
+def _swap(match: Match) -> Swap | None:
+    operands = match.operands
+    if not is_static(*(atom.size for x in operands.values() for atom in x.atoms)):
+        return None
+    heads, precision = _Heads(match), _precision(match)
+    factor = operands.get("scale") or operands.get("divisor")
+    if not heads.is_attention or precision is None or (factor and factor.atoms):
+        return None
+    if factor and factor.constant is not None and not 0 < abs(factor.constant) < np.inf:
+        return None
+    if (fill := operands.get("fill")) is not None:
+        highest = max(_HIGHEST_FILL, float(jnp.finfo(fill.dtype).min) / 2)
+        if fill.constant is None or not fill.constant <= highest:
+            return None
+
+    def run(read: Read) -> list[Array]:
+        return [_attend(match, heads, precision, read)]
+
+    order = [*heads.batch, heads.queries, heads.heads, heads.value_width]
+    return Swap(run, [tuple(atom for axis in order for atom in axis)])
+
+
+def _attend(match: Match, heads: _Heads, precision: lax.Precision, read: Read) -> Array:
+    operands, dtype = match.operands, match.widest_type("query", "key", "value")
+    query, key, value = (
+        operands[name].spanning(read, [*heads.batch, *axes], dtype)
+        for name, axes in (
+            ("query", (heads.queries, heads.heads, heads.width)),
+            ("key", (heads.keys, heads.key_heads, heads.width)),
+            ("value", (heads.keys, heads.key_heads, heads.value_width)),
+        )
+    )
+    attend = functools.partial(
+        dot_product_attention, query, key, value, scale=_scale(match, read), precision=precision
+    )
+    mask = _mask(match, heads, read)
+    bias = operands["bias"].within(read, heads.scores) if "bias" in operands else None
+    fill = operands["fill"].source if "fill" in operands else -np.inf
+    if bias is None:
+        y = attend(mask=mask)
+    else:  # The source gives masked keys a weight if the bias puts all others lower still.
+        bias = widen(bias.astype(operands["bias"].dtype))
+        bias = bias if mask is None else jnp.where(mask, bias, float(fill))
+        y = _unless_empty(attend(bias), bias != -np.inf, np.nan)
+    if mask is None:
+        return y
+    mean = jnp.repeat(value.mean(-3, keepdims=True), size_of(heads.group), -2)
+    return _unless_empty(y, mask, np.nan if fill == -np.inf else mean)
+
+
+def _unless_empty(y: Array, allowed: Array, otherwise: Array | float) -> Array:
+    """Keeps the source's result for a query with no key, where jaxact's is 0."""
+    return jnp.where(sees_a_key(allowed), y, otherwise)
+
+
+def _scale(match: Match, read: Read) -> float | Array:
+    factor = match.operands.get("scale") or match.operands.get("divisor")
+    if factor is None:
+        return 1.0
+    value = factor.within(read, []) if factor.constant is None else factor.constant
+    return value if "scale" in match.operands else 1 / value
+
+
+def _mask(match: Match, heads: _Heads, read: Read) -> Array | None:
+    given = {
+        name: match.operands[name].within(read, heads.scores)
+        for name in ("hidden", "numbers", *_MASKS)
+        if name in match.operands
+    }
+    masks = [~x if name == "hidden" else x.astype(bool) for name, x in given.items()]
+    return functools.reduce(operator.and_, masks) if masks else None
+
+
+_PER_KEY, _FLAGS = Argument((_KEYS,)), Argument((_KEYS,), bool)
+
+PATTERNS = [
+    Pattern(
+        _attention,
+        _swap,
+        query=Argument((_WIDTH,)),
+        key=Argument((_KEYS, _WIDTH)),
+        value=_PER_KEY,
+        bias=_PER_KEY,
+        numbers=_PER_KEY,
+        **dict.fromkeys(("hidden", *_MASKS), _FLAGS),
+    )
+]
