@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 
-.PHONY: demo test lint compare bench models gpu-estimate accuracy large sanitize
+.PHONY: demo test lint compare bench models transformers gpu-estimate accuracy large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -27,6 +27,10 @@ bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 
 models: $(VENV)/bench.installed  # ResNet-18 and MobileNetV2 beside stock JAX and PyTorch.
 	$(BIN)/python bench/models.py $(ARGS)
+
+transformers: $(VENV)/bench.installed  # Attention, cross-entropy and a small GPT, beside their peers.
+	$(BIN)/python bench/transformer_operators.py $(ARGS)
+	$(BIN)/python bench/gpt.py
 
 # Kernel times on an H200, estimated without one. Its JAX needs Python 3.12, and no C++ kernels.
 GPU_PYTHON ?= python3.12

@@ -143,9 +143,7 @@ def in_equinox() -> Model:
 
 
 def with_nothing_to_swap() -> Model:
-    hidden = [
-        layer for _ in range(3) for layer in (nn.Dense(256), nn.LayerNorm(), jax.nn.squareplus)
-    ]
+    hidden = [layer for _ in range(3) for layer in (nn.Dense(256), jax.nn.squareplus)]
     model = nn.Sequential([*hidden, partial(jnp.mean, axis=1), nn.Dense(CLASSES)])
     x = images().reshape(BATCH, SIZE, -1)
 

@@ -123,7 +123,9 @@ def loss(apply: Callable[[Any, Array], Array], params: Any, text: Array) -> Arra
     return optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:]).mean()
 
 
-def training_step(fn: Callable[..., Array], params: Any, text: Array) -> tuple[Callable[[], Any], int]:
+def training_step(
+    fn: Callable[..., Array], params: Any, text: Array
+) -> tuple[Callable[[], Any], int]:
     """A call that takes one step of Adam and also gives the gradients; and its temporaries."""
     optimizer = optax.adam(1e-3)
 

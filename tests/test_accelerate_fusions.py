@@ -85,6 +85,31 @@ def test_chains(name):
     assert_same(fn, X, KERNEL, VECTOR)
 
 
+PRODUCTS = {
+    "btd,dn->btn": ["dense"],
+    "nd,btd->btn": ["dense"],
+    "btd,dhk->bthk": ["dense"],
+    "bthk,knh->btn": ["dense"],
+    "btd,btn->dn": [],
+    "btd,bsd->bts": [],
+}
+
+
+@pytest.mark.parametrize("subscripts", PRODUCTS)
+def test_large_products(subscripts):
+    sizes = {"b": 2, "t": 512, "s": 512, "d": 256, "n": 256, "h": 4, "k": 64}
+    shapes = ([sizes[letter] for letter in word] for word in subscripts.split("->")[0].split(","))
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) / 4 for shape in shapes]
+    fn = partial(jnp.einsum, subscripts, precision="highest")
+    assert calls(fn, *arrays) == PRODUCTS[subscripts]
+    assert_same(fn, *arrays)
+
+
+def test_a_large_product_takes_its_bias():
+    x, matrix = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 512, 256), (256, 256)])
+    assert calls(lambda x, matrix: x @ matrix + matrix[0], x, matrix) == ["dense+"]
+
+
 @pytest.mark.parametrize("name", sorted(set(REPLACEMENTS) - {"leaky_relu", "elu", "celu"}))
 def test_every_activation_without_a_parameter_joins_a_convolution(name):
     (call,) = calls(lambda x, k: getattr(jax.nn, name)(conv(x, k)), X, KERNEL)
@@ -145,7 +170,7 @@ def test_flax_s_batch_norm_in_inference_joins_its_convolution():
 
 def test_flax_s_batch_norm_in_training_takes_two_passes():
     fn, variables = block(training=True)
-    assert calls(fn, variables, LARGE) == ["conv", "affine_grad", "affine relu"]
+    assert calls(fn, variables, LARGE) == ["conv", "moments", "batch_norm relu"]
     assert_same(fn, variables, LARGE)
 
 

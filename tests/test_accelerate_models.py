@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import re
+import runpy
+from pathlib import Path
 
 import chex
 import equinox as eqx
@@ -11,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import on_cpu, quick_jit
+from harness import assert_close, on_cpu, quick_jit, uses_of
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxact
@@ -226,6 +229,27 @@ def test_outputs_gradients_and_state(library, architecture, transform):
         swaps = {name.replace("avg_pool", "sum_pool") for name in swaps}
     assert all(re.search(rf"jaxact_{name}\[|activation={name}\b", program) for name in swaps)
     assert "conv_general_dilated" not in program and "reduce_window" not in program
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
+def test_a_gpt_is_swapped_whole(library, monkeypatch):
+    if library == "nnx":
+        import_nnx()
+    bench = Path(__file__).parents[1] / "bench"
+    monkeypatch.syspath_prepend(bench)
+    gpt = runpy.run_path(str(bench / "gpt.py"))
+    sizes = gpt["Sizes"](layers=1, width=16, heads=2, length=12, vocabulary=20)
+    params, apply = gpt["LIBRARIES"][library](sizes)
+    text = np.random.default_rng(0).integers(20, size=(2, 13))
+    loss = functools.partial(gpt["loss"], apply)
+
+    uses = uses_of(accelerate(loss), params, text)
+    names = [str(use.params.get("activation", use.operator.name)) for use in uses]
+    block = ["layer_norm", "dot_product_attention", "layer_norm", "gelu"]
+    expected = [*block, "layer_norm", "cross_entropy"]
+    assert [name.removesuffix("_approximate") for name in names] == expected
+    got, want = (quick_jit(jax.grad(fn))(params, text) for fn in (accelerate(loss), loss))
+    assert_close(*(ravel_pytree(tree)[0] for tree in (got, want)), 1e-5)
 
 
 def test_flaxs_conv_takes_conv_general_dilated():

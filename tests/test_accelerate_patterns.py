@@ -229,7 +229,10 @@ CASES = {
     "attention by hand": (partial(attend, scores=lambda s: jnp.where(~HOLED, -1e9, s)), ATTENTION),
     "with -inf": (partial(attend, scores=lambda s: jnp.where(MASK, s, -np.inf)), ATTENTION),
     "an added mask": (partial(attend, scores=lambda s: s + np.where(MASK, 0, LOWEST)), ATTENTION),
-    "repeated keys": (lambda q, k, v: attend(q, *(a[:, :2].repeat(2, 1) for a in (k, v))), ATTENTION),
+    "repeated keys": (
+        lambda q, k, v: attend(q, *(a[:, :2].repeat(2, 1) for a in (k, v))),
+        ATTENTION,
+    ),
     "a learned temperature": (
         lambda q, k, v: jax.nn.softmax(q @ k.mT * v[0, 0, 0, 0]) @ v,
         ATTENTION,

@@ -13,7 +13,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 SECTIONS = {
     "primitives._activations": "Activations",
-    "primitives._softmax": "Softmax",
+    "primitives._softmax": "Softmax and losses",
+    "primitives._attention": "Attention",
     "primitives._linear": "Dense and convolution",
     "primitives._pooling": "Pooling",
     "primitives._normalization": "Normalisation",

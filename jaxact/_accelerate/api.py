@@ -20,10 +20,10 @@ T = TypeVar("T")
 def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     """The same function as `fn`, with JAX's own operators swapped for jaxact's.
 
-    Convolutions, transposed convolutions, max and sum pooling, `logistic`, `tanh` and the `jax.nn`
-    activations that trace to a named call are swapped, also inside `jit`, control flow,
-    `checkpoint` and `shard_map`. Functions with a user's own derivative rule are left whole.
-    docs/porting.md has the full list, and `explain` shows what a given model gets.
+    Convolutions, pooling, activations, softmax, normalisations, attention and cross-entropy are
+    swapped, also inside `jit`, control flow, `checkpoint` and `shard_map`. Functions with a user's
+    own derivative rule are left whole. docs/porting.md has the full list, and `explain` shows what
+    a given model gets.
 
     `fn` is traced on each call, so it must be traceable as under `jit`, but its arguments may be
     anything. Apply `jit` and `grad` to the result: `jax.jit(jax.grad(accelerate(loss)))`. Flax NNX

@@ -39,8 +39,8 @@ def starting_at(product: JaxprEqn, graph: Graph) -> Fusion | None:
         y, steps = reader.outvars[0], [*steps, step]
     equations = [product, *(step.equation for step in steps)]
     activation = fusions.activation_after(equations[-1], graph)
-    # XLA's own matrix product is about as fast, unless that leaves it an activation to apply.
-    if activation is None and not (is_conv and any(step.vector is not None for step in steps)):
+    has_vector = any(step.vector is not None for step in steps)
+    if activation is None and not (has_vector and (is_conv or products.is_large(product))):
         return None
 
     def compute(read: Read, following: Following | None) -> Array | None:

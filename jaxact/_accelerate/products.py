@@ -1,5 +1,6 @@
 """Restates lax's convolutions and matrix products as jaxact's layers, where that is possible."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxact import _compat
+from jaxact._accelerate import fusions
+from jaxact._accelerate.fusions import Fusion, Read
+from jaxact._accelerate.graph import Graph, is_plain
 from jaxact._accelerate.windows import crop, is_ordinary, restore
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._linear import programs
@@ -28,6 +32,9 @@ class Tail(NamedTuple):
 
 _NOTHING = Tail()
 
+# XLA's own product is as fast, but the gradients of a larger one lose by its transposed copies.
+_LEAST_PRODUCTS = 2**26
+
 
 def is_dense(equation: JaxprEqn) -> bool:
     """Whether an equation is `x @ matrix`."""
@@ -36,6 +43,40 @@ def is_dense(equation: JaxprEqn) -> bool:
     x, matrix = _compat.operand_avals(equation)
     contraction, batch = equation.params["dimension_numbers"]
     return matrix.ndim == 2 and contraction == ((x.ndim - 1,), (0,)) and batch == ((), ())
+
+
+def is_large(product: JaxprEqn) -> bool:
+    """Whether a `dot_general` gains from being swapped even if nothing follows it."""
+    left, right = _compat.operand_avals(product)
+    (_, summed), _ = product.params["dimension_numbers"]
+    outputs = math.prod(size for i, size in enumerate(right.shape) if i not in summed)
+    return left.size * outputs >= _LEAST_PRODUCTS
+
+
+def large_product_at(product: JaxprEqn, _: Graph) -> Fusion | None:
+    """Data times weights, where the weights have any layout and are on either side."""
+    if product.primitive is not primitives.dot_general_p:
+        return None
+    summed, batch = product.params["dimension_numbers"]
+    if any(batch) or not is_plain(*product.invars, *product.outvars) or not is_large(product):
+        return None
+    # The data is an operand that is summed along its last axes, and so need not be moved.
+    avals = _compat.operand_avals(product)
+    sides = [i for i in (0, 1) if summed[i] and min(summed[i]) + len(summed[i]) == avals[i].ndim]
+    if not sides:
+        return None
+    side = max(sides, key=lambda i: (avals[i].ndim, avals[i].size))
+    paired = [axis for _, axis in sorted(zip(summed[side], summed[1 - side], strict=True))]
+
+    def compute(read: Read, _: Following | None) -> Array:
+        x, weights = (read(product.invars[i]) for i in (side, 1 - side))
+        rows = x.shape[: -len(paired)]
+        weights = jnp.moveaxis(weights, paired, range(len(paired)))
+        x, columns = x.reshape(*rows, -1), weights.shape[len(paired) :]
+        y = dense(product, x, weights.reshape(x.shape[-1], -1), _NOTHING).reshape(rows + columns)
+        return y if side == 0 else jnp.moveaxis(y, range(len(rows)), range(-len(rows), 0))
+
+    return fusions.ending_in([product], None, compute)
 
 
 def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:

@@ -38,6 +38,7 @@ _RULES: dict[Primitive, Callable[..., Array | None]] = {
 _FINDERS = (
     fusions.activated_at,
     chains.starting_at,
+    products.large_product_at,
     norms.sums_at,
     norms.affine_at,
     windows.average_at,
