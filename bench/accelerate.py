@@ -4,7 +4,8 @@
 
 The first three are a stem and six inverted residual blocks as in MobileNetV2, with batch norm, on 8
 images of 96×96. "nothing" is a perceptron with nothing to swap. A step computes the loss, its
-gradient and the new batch statistics, and applies the gradient.
+gradient and the new batch statistics, and applies the gradient. `accelerate` wraps either the model
+or the whole step.
 """
 
 import argparse
@@ -156,7 +157,13 @@ def with_nothing_to_swap() -> Model:
 MODELS = {"linen": in_linen, "nnx": in_nnx, "equinox": in_equinox, "nothing": with_nothing_to_swap}
 
 
-def training_step(model: Model, wrap: Wrap) -> tuple[Callable[[], Any], str]:
+def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn
+
+
+def training_step(
+    model: Model, wrap: Wrap = unwrapped, wrap_step: Wrap = unwrapped
+) -> tuple[Callable[[], Any], str]:
     """A function that runs one step, and its program."""
     apply, *arguments = model
 
@@ -165,6 +172,7 @@ def training_step(model: Model, wrap: Wrap) -> tuple[Callable[[], Any], str]:
         return -jnp.mean(jax.nn.log_softmax(logits) * jnp.eye(BATCH, CLASSES)), state
 
     @jax.jit
+    @wrap_step
     def step(params: Any, state: Any, x: Array) -> Any:
         (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(params, state, x)
         return value, jax.tree.map(lambda p, g: p - 0.1 * g, params, gradient), state
@@ -181,17 +189,19 @@ def main() -> None:
     keep_freed_memory()
 
     print(f"Milliseconds a step; jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    print("| model | as it is | accelerated | speed-up |\n|---|---|---|---|")
+    print("| model | as it is | model wrapped | step wrapped | speed-up |\n|---|---|---|---|---|")
     for name in names:
         model = MODELS[name]()
-        stock, stock_program = training_step(model, lambda fn: fn)
-        fast, fast_program = training_step(model, jaxact.accelerate)
-        for ours, theirs in zip(jax.tree.leaves(fast()), jax.tree.leaves(stock()), strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
-        before, after = best_times({"stock": stock, "fast": fast}, rounds=8).values()
-        row = f"{before * 1e3:.1f} | {after * 1e3:.1f} | {before / after:.2f}"
+        stock, stock_program = training_step(model)
+        fast, fast_program = training_step(model, wrap=jaxact.accelerate)
+        whole, _ = training_step(model, wrap_step=jaxact.accelerate)
+        for step in (fast, whole):
+            for ours, theirs in zip(jax.tree.leaves(step()), jax.tree.leaves(stock()), strict=True):
+                np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+        times = best_times({"stock": stock, "fast": fast, "whole": whole}, rounds=8)
+        row = " | ".join(f"{seconds * 1e3:.1f}" for seconds in times.values())
         note = " (the same program)" if fast_program == stock_program else ""
-        print(f"| {name} | {row}{note} |", flush=True)
+        print(f"| {name} | {row} | {times['stock'] / times['fast']:.2f}{note} |", flush=True)
 
 
 if __name__ == "__main__":

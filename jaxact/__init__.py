@@ -7,6 +7,7 @@ from jaxact._accelerate.api import (
     accelerate as accelerate,
     conv_general_dilated as conv_general_dilated,
 )
+from jaxact._checkpoint import checkpoint_policy as checkpoint_policy
 from jaxact._explain import explain as explain
 from jaxact._sparse import SparseFallbackWarning as SparseFallbackWarning
 from jaxact.lowering._core.setting import implementation as implementation

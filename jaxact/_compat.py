@@ -1,10 +1,13 @@
-"""All that depends on the version or the internals of JAX or Flax.
+"""All that depends on the version or the internals of JAX, or of a library that is built on it.
 
 The tests check that each assumption holds.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import copy
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +15,7 @@ import jax.numpy as jnp
 import jaxlib
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.interpreters import mlir, xla
 
 # Workarounds.
@@ -131,6 +134,8 @@ BODY_PARAMETERS = {
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
     "shard_map": ("jaxpr",),
+    "RematTraced": ("jaxpr",),  # Under `jax_remat3`.
+    "Scan3": ("jaxpr",),  # Under `jax_scan3`.
 }
 
 # The primitives by which `shard_map` makes an invariant and a reduced operand vary. The name of
@@ -143,32 +148,90 @@ def operand_avals(equation: Any) -> list[ShapedArray]:
     return [variable.aval for variable in equation.invars]
 
 
+def kind(equation: JaxprEqn) -> str:
+    """Its primitive's name. JAX's newer primitives are objects, which one primitive calls."""
+    held = equation.params.get("_prim")
+    return equation.primitive.name if held is None else type(held).__name__
+
+
+def parameters(equation: JaxprEqn) -> Mapping[str, Any]:
+    """Those of the primitive that `kind` names."""
+    held = equation.params.get("_prim")
+    return equation.params if held is None else held.params
+
+
+def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
+    for value in parameters(equation).values():
+        for item in value if isinstance(value, tuple) else [value]:
+            item = item.jaxpr if isinstance(item, jax.stages.Traced) else item
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield item if isinstance(item, Jaxpr) else item.jaxpr
+
+
 def bind_again(
-    equation: JaxprEqn, operands: Sequence[object], params: Mapping[str, Any]
+    equation: JaxprEqn, operands: Sequence[object], changes: Mapping[str, Any] = {}
 ) -> list[Array]:
-    """The results of an equation's primitive on other operands, with parameters as a jaxpr has."""
-    primitive = equation.primitive
+    """The results of an equation on other operands, and with `changes` to its `parameters`."""
+    primitive, params = equation.primitive, {**parameters(equation), **changes}
+    if "_prim" in equation.params:
+        held = copy.copy(equation.params["_prim"])
+        vars(held).update(changes, params=params)
+        params = {"_prim": held}
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
+def evaluate(equations: Sequence[JaxprEqn], values: dict[Var, Any]) -> None:
+    """Adds the equations' results to the values of the variables that they read."""
+    for equation in equations:
+        operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
+        values.update(zip(equation.outvars, bind_again(equation, operands), strict=True))
+
+
+def is_custom_jvp(equation: JaxprEqn) -> bool:
+    return kind(equation) in ("custom_jvp_call", "CustomJVPTraced")
+
+
 def call_name(equation: JaxprEqn) -> str | None:
     """The name of the function, if the equation is a call of a `jit` or a `custom_jvp`."""
-    if equation.primitive is primitives.custom_jvp_call_p:
-        return equation.params["call_jaxpr"].jaxpr.debug_info.func_name
+    if is_custom_jvp(equation):
+        return next(inner_jaxprs(equation)).debug_info.func_name
     return equation.params["name"] if equation.primitive is primitives.jit_p else None
 
 
 def call_body(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The code of such a call, unless it is a `jit` that also places its operands or results."""
-    params = equation.params
-    if equation.primitive is primitives.custom_jvp_call_p:
-        return params["call_jaxpr"]
+    params = parameters(equation)
+    if is_custom_jvp(equation):
+        return params["traced"].jaxpr if "traced" in params else params["call_jaxpr"]
     if equation.primitive is not primitives.jit_p:
         return None
     placements = (*params["in_shardings"], *params["out_shardings"])
     is_placed = any(isinstance(placement, jax.sharding.Sharding) for placement in placements)
     return None if is_placed else params["jaxpr"]
+
+
+def is_softmax_or_logsumexp(equation: JaxprEqn) -> bool:
+    """Whether it calls JAX's own, in a version or a mode that gives it a derivative rule."""
+    if not is_custom_jvp(equation) or call_name(equation) not in ("_softmax", "_logsumexp_impl"):
+        return False
+    file = next(inner_jaxprs(equation)).debug_info.func_filename
+    return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
+
+
+def _name_stack(equation: JaxprEqn, entry_type: str) -> list[str]:
+    stack = equation.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == entry_type]
+
+
+def scopes(equation: JaxprEqn) -> list[str]:
+    """The `jax.named_scope`s around an equation in its jaxpr, the outermost first."""
+    return _name_stack(equation, "Scope")
+
+
+def transformations(equation: JaxprEqn) -> list[str]:
+    """Those that have made an equation of its jaxpr, such as "jvp" and "transpose"."""
+    return _name_stack(equation, "Transform")
 
 
 # Flax NNX.
@@ -182,3 +245,32 @@ def nnx_attributes(node: object) -> dict[str, object]:
 def nnx_is_tracked_by_jax(variable: Any) -> bool:
     """Whether JAX itself sees writes to a variable, from any trace."""
     return variable.hijax
+
+
+# Keras, Haiku and NumPyro. Each is used only by a program that has imported it.
+
+
+def keras_stored_value(variable: Any) -> Array | None:
+    """A variable's value outside any `StatelessScope`, or None if it has none yet."""
+    return variable._value
+
+
+def keras_mask(x: object) -> Array | None:
+    return sys.modules["keras.src.backend"].get_keras_mask(x)
+
+
+def set_keras_mask(x: Array, mask: Array) -> None:
+    sys.modules["keras.src.backend"].set_keras_mask(x, mask)
+
+
+def is_in_haiku_transform() -> bool:
+    return "haiku" in sys.modules and sys.modules["haiku._src.base"].inside_transform()
+
+
+def with_haiku_state(transformation: Callable[..., Any]) -> Callable[..., Any]:
+    """A transformation that passes Haiku's state in as a keyword, and out as a result."""
+    return sys.modules["haiku._src.stateful"].thread_hk_state_in_kwargs(transformation)
+
+
+def is_under_numpyro_handler() -> bool:
+    return "numpyro" in sys.modules and bool(sys.modules["numpyro.primitives"]._PYRO_STACK)

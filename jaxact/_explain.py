@@ -1,13 +1,15 @@
 """Shows which lowering each of a function's operators gets."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
 
 from jaxact import _compat
+from jaxact._accelerate.context import Left, Report, default_platform, reporting_to
+from jaxact._accelerate.state import keras
 from jaxact.lowering._core import dispatch
 from jaxact.primitives._core.uses import Lowered, lowerings_in
 from jaxact.shapes._core.arguments import one_of
@@ -31,29 +33,42 @@ class Record:
 
 
 class Explanation(list[Record]):
-    """A list of records that prints as a table."""
+    """A list of records that prints as a table, with what was `left` to JAX below it."""
+
+    left: Sequence[Left] = ()
 
     def __repr__(self) -> str:
         rows = [("operator", "implementation", "form", "operands", "declined")]
         for record in self:
-            pairs = zip(record.dtypes, record.shapes, strict=True)
-            operands = " ".join(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in pairs)
+            operands = _operands(record)
             reasons = "; ".join(f"{name}: {reason}" for name, reason in record.declined.items())
             rows.append((record.operator, record.implementation, record.form, operands, reasons))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += ["", "left to JAX:"] if self.left else []
+        for left in self.left:
+            lines += [f"{left.operator}  {_operands(left)}  {left.source}", f"    {left.reason}"]
+        return "\n".join(lines)
+
+
+def _operands(record: Record | Left) -> str:
+    pairs = zip(record.dtypes, record.shapes, strict=True)
+    return " ".join(f"{dtype}[{','.join(map(str, shape))}]" for dtype, shape in pairs)
 
 
 def explain(
-    fn: Callable[..., object], *args: object, platform: Platform | None = None
+    fn: Callable[..., object], *args: object, platform: Platform | None = None, **kwargs: object
 ) -> Explanation:
-    """The lowering of each jaxact primitive in `fn(*args)`, without running anything.
+    """The lowering of each jaxact primitive in `fn(*args, **kwargs)`, without running anything.
 
     Each record has the `operator`, and its operands' `shapes` and `dtypes`. `implementation` is
     `"native"`, `"cpu"`, `"gpu"` or `"portable"`, and `declined` says why faster ones did not take
     the call. `form` names the very kernel or formula that runs, and `declined_forms` lists those
     that were asked before it, each with its reason. An operator that runs as its `"decomposition"`
     is followed by the primitives in that.
+
+    The result's `left` lists what `accelerate` left to JAX although it is of a kind that it swaps.
+    Each entry has the `operator`, `shapes` and `dtypes`, its `source` in your code, and a `reason`.
 
     `platform` is `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, and defaults to where it would run.
     Arguments may be arrays, `jax.ShapeDtypeStruct`s or anything else.
@@ -62,7 +77,7 @@ def explain(
     operator      implementation  form    operands                     declined
     jaxact_dense  gpu             cublas  float32[4,10] float32[10,2]
     """
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = jax.tree.flatten((args, kwargs))
     given = _platform_of(leaves) if platform is None else platform
     name = one_of("explain", "platform", given, get_args(Platform))
     name = "cuda" if name == "gpu" else name
@@ -72,14 +87,17 @@ def explain(
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def call(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-        results = fn(*jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)]))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
+        results = fn(*args, **kwargs)
         return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
 
-    traced = jax.jit(call).trace(arrays)
+    with reporting_to(report := Report(name)), keras.unchanged():
+        traced = jax.jit(call).trace(arrays)
     partitioned = _compat.partition_count(traced.lower(lowering_platforms=(name,))) > 1
-    return Explanation(
-        map(_record, lowerings_in(traced.jaxpr.jaxpr, name, partitioned=partitioned))
-    )
+    lowerings = lowerings_in(traced.jaxpr.jaxpr, name, partitioned=partitioned)
+    explanation = Explanation(map(_record, lowerings))
+    explanation.left = report.left
+    return explanation
 
 
 def _platform_of(leaves: list[object]) -> str:
@@ -87,8 +105,7 @@ def _platform_of(leaves: list[object]) -> str:
     for x in leaves:
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
             return next(iter(x.devices())).platform
-    default = jax.default_device.value or jax.default_backend()
-    return default if isinstance(default, str) else default.platform
+    return default_platform()
 
 
 def _record(lowered: Lowered) -> Record:

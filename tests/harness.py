@@ -129,6 +129,20 @@ def strict_promotion():
         yield
 
 
+@contextlib.contextmanager
+def flags(*names):
+    """Turns on some of JAX's options, which are off by default."""
+    try:
+        for name in names:
+            jax.config.update(name, True)
+        jax.clear_caches() if names else None
+        yield
+    finally:
+        for name in names:
+            jax.config.update(name, False)
+        jax.clear_caches() if names else None
+
+
 def floats(arrays):
     return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
 

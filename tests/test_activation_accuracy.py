@@ -156,7 +156,7 @@ def evaluate_with_masked_products(jaxpr, *arguments):
         if (body := _compat.call_body(equation)) is not None:
             results = evaluate_with_masked_products(body, *operands)
         else:
-            results = _compat.bind_again(equation, operands, equation.params)
+            results = _compat.bind_again(equation, operands)
         if equation.primitive.name == "mul":
             a, b = map(np.asarray, operands)
             results = [np.where(b == 1, a, np.where(a == 1, b, results[0]))]

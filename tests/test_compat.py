@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 import pytest
-from harness import CPU_LOWERINGS, lowered_as, on_cpu
+from harness import CPU_LOWERINGS, flags, lowered_as, on_cpu
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.extend.core.primitives import closed_call_p
@@ -150,6 +150,8 @@ HIGHER_ORDER = {
     "jit": jax.jit(lax.sin),
     "remat2": jax.checkpoint(lax.sin),
     "scan": lambda x: lax.scan(lambda x, _: (lax.sin(x), None), x, length=2)[0],
+    "RematTraced": lambda x: jax.checkpoint(lax.sin)(x),
+    "Scan3": lambda x: lax.scan(lambda x, _: (lax.sin(x), None), x, length=2)[0],
     "while": lambda x: lax.while_loop(lambda x: x.max() > 0.5, lax.sin, x),
     "cond": lambda x: lax.cond(x.max() > 0, lax.sin, lax.cos, x),
     "shard_map": lambda x: jax.shard_map(
@@ -165,11 +167,12 @@ def closed_call(jaxpr, x):
 
 @pytest.mark.parametrize("name", _compat.BODY_PARAMETERS)
 def test_where_higher_order_primitives_keep_their_code(name):
-    equation = last_equation(HIGHER_ORDER[name], X)
-    assert equation.primitive.name == name
+    with flags(*(["jax_remat3", "jax_scan3"] if name in ("RematTraced", "Scan3") else [])):
+        equations = jax.make_jaxpr(HIGHER_ORDER[name])(X).eqns
+    (equation,) = (one for one in equations if _compat.kind(one) == name)
     holds_code = {
         key
-        for key, value in equation.params.items()
+        for key, value in _compat.parameters(equation).items()
         if isinstance(
             value[0] if isinstance(value, tuple) and value else value, Jaxpr | ClosedJaxpr
         )
@@ -200,7 +203,7 @@ def test_calls_have_their_function_s_name_and_code_and_can_be_bound_again():
         equation = last_equation(call, X)
         assert _compat.call_name(equation) == "double"
         assert [inner.primitive.name for inner in _compat.call_body(equation).eqns] == ["add"]
-        assert _compat.bind_again(equation, [3 * X], equation.params)[0].max() == 6
+        assert _compat.bind_again(equation, [3 * X])[0].max() == 6
     placed = jax.jit(double, out_shardings=NamedSharding(line_of_devices(), P("a")))
     assert _compat.call_body(last_equation(placed, X)) is None
     assert _compat.call_name(last_equation(lax.sin, X)) is None

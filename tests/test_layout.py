@@ -25,7 +25,9 @@ LAYERS = [
     ["shapes"],
     ["lowering", "_sparse"],
     ["primitives"],
-    ["_accelerate", "_explain", "mx", "testing"],
+    ["_checkpoint"],
+    ["_accelerate", "mx", "testing"],
+    ["_explain"],
     [""],
     ["__main__"],
 ]

@@ -86,7 +86,7 @@ def apply(equation: JaxprEqn, values: Sequence[Value]) -> Sequence[Value]:
     if (body := _compat.call_body(equation)) is not None:
         return evaluate(body, values)
     if not any(isinstance(value, Node) for value in values):
-        return list(map(np.asarray, _compat.bind_again(equation, values, equation.params)))
+        return list(map(np.asarray, _compat.bind_again(equation, values)))
     # A test of a parameter, which has its default value, is decided here.
     if name == "and" and any(not isinstance(value, Node) and not value for value in values):
         return [np.asarray(False)]

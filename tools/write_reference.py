@@ -20,6 +20,7 @@ SECTIONS = {
     "primitives._normalization": "Normalisation",
     "primitives._lrn": "Normalisation",
     "_accelerate": "Existing models",
+    "_checkpoint": "Existing models",
     "": "Lowerings, errors and warnings",
 }
 

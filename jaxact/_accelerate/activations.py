@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, primitives
 
 from jaxact import _compat
+from jaxact._accelerate.context import Family, LeftToJax
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._activations.glu import glu
 from jaxact.primitives._activations.registry import FOLLOWING, REPLACEMENTS
 from jaxact.primitives._activations.sigmoid import sigmoid
 from jaxact.primitives._activations.tanh import tanh
-from jaxact.primitives._softmax.functions import log_softmax, softmax
+from jaxact.primitives._softmax.functions import log_softmax
 
 
 class _Pair(NamedTuple):
@@ -32,8 +33,6 @@ class _Pair(NamedTuple):
 _WITH_AXIS = {
     "glu": _Pair(jax.nn.glu, glu, ("split", "axis")),
     "log_softmax": _Pair(jax.nn.log_softmax, log_softmax, ("reduce_max", "axes")),
-    # A named call only where JAX gives softmax its own derivative rule.
-    "_softmax": _Pair(jax.nn.softmax, softmax, ("reduce_max", "axes")),
 }
 
 
@@ -53,20 +52,23 @@ def _pair(equation: JaxprEqn) -> _Pair | None:
     return _WITH_AXIS.get(name)
 
 
-def elementary(equation: JaxprEqn, x: Array) -> Array | None:
-    """lax's `logistic` and `tanh`, unless the caller asked the compiler for a given accuracy."""
+def elementary(equation: JaxprEqn, x: Array) -> Array:
+    """lax's `logistic` and `tanh`."""
     if equation.params["accuracy"] is not None:
-        return None
+        raise LeftToJax("the call asks the compiler for a given accuracy")
     return (tanh if equation.primitive is primitives.tanh_p else sigmoid)(x)
 
 
-def is_softmax(equation: JaxprEqn) -> bool:
-    """Whether it is `jax.nn.softmax` with its own derivative rule."""
-    return _compat.call_name(equation) == "_softmax" and _replacement(equation) is not None
+def family_of(equation: JaxprEqn) -> Family | None:
+    """If it is one of lax's activations, or calls a function that is named like one of `jax.nn`."""
+    if equation.primitive not in _ELEMENTARY and _pair(equation) is None:
+        return None
+    return "softmax" if _compat.call_name(equation) == "log_softmax" else "activation"
 
 
-def has_known_name(equation: JaxprEqn) -> bool:
-    return _pair(equation) is not None
+def is_jax_nn(equation: JaxprEqn) -> bool:
+    """Whether its first result is that of the `jax.nn` function whose name it has."""
+    return _replacement(equation) is not None
 
 
 def may_follow(equation: JaxprEqn) -> bool:
@@ -84,17 +86,20 @@ def following(equation: JaxprEqn) -> Following | None:
     return _namesake(equation) if _is_call_of(theirs, equation) else None
 
 
-def named_call(equation: JaxprEqn, *operands: Array) -> Array | None:
-    ours = _replacement(equation)
+def named_call(equation: JaxprEqn, *operands: Array) -> Array:
+    if (ours := _replacement(equation)) is None:
+        raise LeftToJax("its body or its derivative rule is not that of jax.nn's function")
     try:
-        return None if ours is None else ours(*operands)
-    except ValueError:  # jax.nn takes some values that jaxact refuses, such as celu's alpha of 0.
-        return None
+        return ours(*operands)
+    except (
+        ValueError
+    ) as error:  # jax.nn takes values that jaxact refuses, such as celu's alpha of 0.
+        raise LeftToJax(error) from None
 
 
 def _replacement(equation: JaxprEqn) -> Callable[..., Array] | None:
     """jaxact's activation, if the call is `jax.nn`'s activation of the same name."""
-    if (pair := _pair(equation)) is None:
+    if (pair := _pair(equation)) is None or not equation.invars or not equation.outvars:
         return None
     theirs, ours, axis_from = pair
     if axis_from is not None:
@@ -107,14 +112,13 @@ def _replacement(equation: JaxprEqn) -> Callable[..., Array] | None:
 
 
 def _along(fn: Callable[..., Array], axis: int | Sequence[int], x: Array, *rest: Array) -> Array:
-    # Besides a mask, softmax's call may hold the constant -inf, which `fn` supplies itself.
-    return fn(x, axis, *(where for where in rest if jax.typeof(where).dtype == bool))
+    return fn(x, axis, *rest)
 
 
 def _equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """An equation and all those nested in it."""
     yield equation
-    for jaxpr in jaxprs_in_params(equation.params):
+    for jaxpr in _compat.inner_jaxprs(equation):
         for inner in jaxpr.eqns:
             yield from _equations(inner)
 
@@ -128,7 +132,7 @@ def _is_call_of(fn: Callable[..., Array], equation: JaxprEqn) -> bool:
         return [x, *(atom.val if isinstance(atom, Literal) else next(rest) for atom in others)]
 
     def found(*variables: Array) -> Array:
-        return _compat.bind_again(equation, with_literals(*variables), equation.params)[0]
+        return _compat.bind_again(equation, with_literals(*variables))[0]
 
     def expected(*variables: Array) -> Array:
         return fn(*with_literals(*variables))
@@ -139,7 +143,7 @@ def _is_call_of(fn: Callable[..., Array], equation: JaxprEqn) -> bool:
         return False
     if _summary(found, avals) != wanted:
         return False
-    if not any(e.primitive is primitives.custom_jvp_call_p for e in _equations(equation)):
+    if not any(map(_compat.is_custom_jvp, _equations(equation))):
         return True
     wanted = _summary(partial(_tangent, expected), avals)
     try:
@@ -196,7 +200,7 @@ def _apply(equation: JaxprEqn, operands: Sequence[_Term]) -> Sequence[_Term]:
         results = _terms(body, operands)
         if equation.primitive is primitives.jit_p:
             return results
-        return [_Term((name, result), result.uniform) for result in results]
+        return [_Term(("custom_jvp", result), result.uniform) for result in results]
 
     source: Any = equation.invars[0].aval if operands else None
     uniform = bool(operands) and all(operand.uniform for operand in operands)

@@ -1,7 +1,8 @@
 """The public functions, and the tracing of a call with arbitrary arguments and results."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -10,14 +11,21 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxact._accelerate import nnx, rewrite
+from jaxact._accelerate import rewrite, state
+from jaxact._accelerate.context import Context, Refusal, read_choice
+from jaxact.lowering._core.setting import current_setting
 from jaxact.primitives._core.arguments import Operand, as_array
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
+def accelerate(
+    fn: Callable[P, T],
+    *,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+) -> Callable[P, T]:
     """The same function as `fn`, with JAX's own operators swapped for jaxact's.
 
     Convolutions, pooling, activations, softmax, normalisations, attention and cross-entropy are
@@ -26,8 +34,12 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     a given model gets.
 
     `fn` is traced on each call, so it must be traceable as under `jit`, but its arguments may be
-    anything. Apply `jit` and `grad` to the result: `jax.jit(jax.grad(accelerate(loss)))`. Flax NNX
-    objects are updated in place as usual if they are arguments, or `fn` itself.
+    anything. It may be a loss, as in `jax.jit(jax.grad(accelerate(loss)))`, or a whole training
+    step. The state of Flax NNX, Keras and Haiku is updated as usual. If `fn` is a pytree, such as
+    an Equinox module, so is the result.
+
+    `only` and `skip` each take one or several of the families `"activation"`, `"softmax"`,
+    `"loss"`, `"attention"`, `"dense"`, `"conv"`, `"pool"` and `"norm"`.
 
     >>> fast = jaxact.accelerate(lambda x, train: jax.nn.sigmoid(x) if train else x)
     >>> print(f"{jax.grad(fast)(20.0, train=True):.4e}")
@@ -39,14 +51,37 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
             "applies the model, such as `model.apply`."
         )
 
+    module = _Accelerated(fn, read_choice(only, skip))
+    if not jax.tree_util.all_leaves([fn]):
+        return module
+
+    # Unlike an object, a function can be a method, and can be a static argument or a leaf.
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
-        return nnx.carrying_state(_run_swapped, fn, args, kwargs)
+        return module(*args, **kwargs)
 
     return accelerated
 
 
-def _run_swapped(thunk: Callable[[], Any]) -> Any:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class _Accelerated:
+    """As a pytree it has the leaves of what it wraps, so that an optimiser still finds them."""
+
+    __wrapped__: Callable[..., Any]
+    refusals: tuple[Refusal, ...] = dataclasses.field(metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.__wrapped__, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_setting().implementation == "inline":
+            return self.__wrapped__(*args, **kwargs)
+        run = functools.partial(_run_swapped, Context.current(self.refusals))
+        return state.carrying(run, self.__wrapped__, args, kwargs)
+
+
+def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:
     """`thunk()`, with the swaps.
 
     The arguments are closed over rather than abstracted, so flags stay flags and functions stay
@@ -63,7 +98,7 @@ def _run_swapped(thunk: Callable[[], Any]) -> Any:
 
     jaxpr = jax.make_jaxpr(tracers)()
     ((tree, leaves, positions),) = traced
-    for i, value in zip(positions, rewrite.evaluate(jaxpr), strict=True):
+    for i, value in zip(positions, rewrite.evaluate(jaxpr, context), strict=True):
         leaves[i] = value if isinstance(value, Array) else jnp.asarray(value)
     return jax.tree.unflatten(tree, leaves)
 

@@ -43,13 +43,13 @@ def starting_at(product: JaxprEqn, graph: Graph) -> Fusion | None:
     if activation is None and not (has_vector and (is_conv or products.is_large(product))):
         return None
 
-    def compute(read: Read, following: Following | None) -> Array | None:
+    def compute(read: Read, following: Following | None) -> Array:
         tail = products.Tail(_fold(steps, channels, read), following)
         rule = products.convolution if is_conv else products.dense
         result = rule(product, read(product.invars[0]), read(product.invars[1]), tail)
-        return None if result is None else result.reshape(y.aval.shape)
+        return result.reshape(y.aval.shape)
 
-    return fusions.ending_in(equations, activation, compute)
+    return fusions.ending_in("conv" if is_conv else "dense", equations, activation, compute)
 
 
 def _step(equation: JaxprEqn, y: Any, axis: int, earlier: Sequence[_Step]) -> _Step | None:

@@ -52,7 +52,7 @@ def sums_at(total: JaxprEqn, graph: Graph) -> Fusion | None:
         return [jnp.squeeze(one, axes) for one in sums]
 
     place = min(total, squares, key=graph.position)
-    return Fusion([square, squares, total], [*squares.outvars, *total.outvars], place, run)
+    return Fusion("norm", [square, squares, total], [*squares.outvars, *total.outvars], place, run)
 
 
 def _is_square(equation: JaxprEqn) -> bool:
@@ -90,7 +90,9 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
         given = [jnp.broadcast_to(to_rank(read(atom), len(shape)), spanned) for atom in vectors]
         return _affine(read(x), *(a.astype(_FLOAT32) for a in given), axes=axes, then=activation)
 
-    return fusions.ending_in(equations, fusions.activation_after(equations[-1], graph), compute)
+    return fusions.ending_in(
+        "norm", equations, fusions.activation_after(equations[-1], graph), compute
+    )
 
 
 def _affine(

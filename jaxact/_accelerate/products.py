@@ -11,9 +11,10 @@ from jax.extend.core import JaxprEqn, primitives
 
 from jaxact import _compat
 from jaxact._accelerate import fusions
+from jaxact._accelerate.context import LeftToJax
 from jaxact._accelerate.fusions import Fusion, Read
 from jaxact._accelerate.graph import Graph, is_plain
-from jaxact._accelerate.windows import crop, is_ordinary, restore
+from jaxact._accelerate.windows import check_is_ordinary, crop, restore
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._linear import programs
 from jaxact.primitives._linear.options import read_conv_precision, read_types
@@ -30,7 +31,7 @@ class Tail(NamedTuple):
     activation: Following | None = None
 
 
-_NOTHING = Tail()
+NO_TAIL = Tail()
 
 # XLA's own product is as fast, but the gradients of a larger one lose by its transposed copies.
 _LEAST_PRODUCTS = 2**26
@@ -73,10 +74,10 @@ def large_product_at(product: JaxprEqn, _: Graph) -> Fusion | None:
         rows = x.shape[: -len(paired)]
         weights = jnp.moveaxis(weights, paired, range(len(paired)))
         x, columns = x.reshape(*rows, -1), weights.shape[len(paired) :]
-        y = dense(product, x, weights.reshape(x.shape[-1], -1), _NOTHING).reshape(rows + columns)
+        y = dense(product, x, weights.reshape(x.shape[-1], -1), NO_TAIL).reshape(rows + columns)
         return y if side == 0 else jnp.moveaxis(y, range(len(rows)), range(-len(rows), 0))
 
-    return fusions.ending_in([product], None, compute)
+    return fusions.ending_in("dense", [product], None, compute)
 
 
 def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:
@@ -87,20 +88,28 @@ def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:
     return programs.dense(x, matrix, tail.vectors, Options(layer, types, tail.activation))
 
 
-def convolution(equation: JaxprEqn, lhs: Array, rhs: Array, tail: Tail = _NOTHING) -> Array | None:
+def check_convolution(equation: JaxprEqn) -> None:
+    """Raises for what no reading of a `conv_general_dilated` takes."""
+    params, (lhs, _) = equation.params, _compat.operand_avals(equation)
+    spatial = [lhs.shape[i] for i in params["dimension_numbers"].lhs_spec[2:]]
+    if not 1 <= len(spatial) <= 3:
+        raise LeftToJax(f"it has {len(spatial)} spatial axes, and not 1 to 3")
+    if params["out_sharding"] is not None and params["out_sharding"].mesh.explicit_axes:
+        raise LeftToJax("it has an out_sharding")
+    check_is_ordinary(equation, spatial, params["lhs_dilation"])
+
+
+def convolution(equation: JaxprEqn, lhs: Array, rhs: Array, tail: Tail = NO_TAIL) -> Array:
     """A `conv_general_dilated` as `conv`, or as `conv_transpose` if it dilates its input."""
     params = equation.params
     stride, spread = params["window_strides"], params["lhs_dilation"]
     data, (outputs, inputs, *window), result = params["dimension_numbers"]
     transposed = any(step != 1 for step in spread)
-    if (
-        not 1 <= len(stride) <= 3
-        or params["batch_group_count"] != 1
-        or params["out_sharding"] is not None
-        or (transposed and any(step != 1 for step in stride))
-        or not is_ordinary(equation, [lhs.shape[i] for i in data[2:]], spread)
-    ):
-        return None
+    check_convolution(equation)
+    if params["batch_group_count"] != 1:
+        raise LeftToJax("it has batch groups")
+    if transposed and any(step != 1 for step in stride):
+        raise LeftToJax("it has both strides and lhs_dilation")
 
     # lax lists the axes channels-first. Data in any other order is made channels-last.
     first = data == tuple(range(lhs.ndim))
@@ -108,13 +117,13 @@ def convolution(equation: JaxprEqn, lhs: Array, rhs: Array, tail: Tail = _NOTHIN
     x = lax.transpose(lhs, [data[i] for i in order])
     kernel = lax.transpose(rhs, (*window, inputs, outputs))
     y = (_transposed if transposed else _direct)(equation, x, kernel, tail, first)
-    return None if y is None else restore(y, [result[i] for i in order])
+    return restore(y, [result[i] for i in order])
 
 
 def _direct(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool) -> Array:
     params = equation.params
-    x, padding = crop(x, _on_all_axes(params["padding"], first))
-    kernel = _in_layout(kernel, first)
+    x, padding = crop(x, on_all_axes(params["padding"], first))
+    kernel = in_layout(kernel, first)
     layer = plan_conv(
         x.shape,
         kernel.shape,
@@ -124,12 +133,12 @@ def _direct(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool
         groups=params["feature_group_count"],
         channels_first=first,
     )
-    return programs.conv(x, kernel, tail.vectors, _options(equation, x, kernel, layer, tail, first))
+    return programs.conv(
+        x, kernel, tail.vectors, conv_options(equation, x, kernel, layer, tail, first)
+    )
 
 
-def _transposed(
-    equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool
-) -> Array | None:
+def _transposed(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool) -> Array:
     params, (*window, inputs, outputs) = equation.params, kernel.shape
     stride, dilation = params["lhs_dilation"], params["rhs_dilation"]
     groups = params["feature_group_count"]
@@ -141,12 +150,12 @@ def _transposed(
         cuts.append((max(full - low, 0), max(full - high, 0)))
         extra.append(min(max(high - full, 0), s - 1))
         zeros.append((max(low - full, 0), max(high - full, 0) - extra[-1]))
-    if np.any(zeros) and tail is not _NOTHING:  # The tail would have to apply to those too.
-        return None
+    if np.any(zeros) and tail is not NO_TAIL:
+        raise LeftToJax("what follows would have to apply to the padding's zeros too")
 
     kernel = lax.rev(kernel, range(len(window)))
     kernel = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
-    kernel = _in_layout(kernel.reshape(*window, outputs // groups, groups * inputs), first)
+    kernel = in_layout(kernel.reshape(*window, outputs // groups, groups * inputs), first)
     layer = plan_conv_transpose(
         x.shape,
         kernel.shape,
@@ -158,12 +167,12 @@ def _transposed(
         groups=groups,
         channels_first=first,
     )
-    options = _options(equation, x, kernel, layer, tail, first)
+    options = conv_options(equation, x, kernel, layer, tail, first)
     y = programs.conv_transpose(x, kernel, tail.vectors, options)
-    return jnp.pad(y, _on_all_axes(zeros, first)) if np.any(zeros) else y
+    return jnp.pad(y, on_all_axes(zeros, first)) if np.any(zeros) else y
 
 
-def _options(
+def conv_options(
     equation: JaxprEqn, x: Array, kernel: Array, layer: Layer, tail: Tail, first: bool
 ) -> Options:
     layer = layer._replace(precision=read_conv_precision("conv", equation.params["precision"]))
@@ -171,9 +180,9 @@ def _options(
     return Options(layer, types, tail.activation, first)
 
 
-def _in_layout(kernel: Array, first: bool) -> Array:
+def in_layout(kernel: Array, first: bool) -> Array:
     return jnp.moveaxis(kernel, (-1, -2), (0, 1)) if first else kernel
 
 
-def _on_all_axes(padding: Sequence[tuple[int, int]], first: bool) -> list[tuple[int, int]]:
+def on_all_axes(padding: Sequence[tuple[int, int]], first: bool) -> list[tuple[int, int]]:
     return [(0, 0), (0, 0), *padding] if first else [(0, 0), *padding, (0, 0)]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxact._accelerate.context import LeftToJax
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.language import (
     Argument,
@@ -106,20 +107,24 @@ class _Heads:
         return [*self.batch, self.heads, self.queries, self.keys]
 
 
-def _swap(match: Match) -> Swap | None:
+def _swap(match: Match) -> Swap:
     operands = match.operands
     if not is_static(*(atom.size for x in operands.values() for atom in x.atoms)):
-        return None
+        raise LeftToJax("its sizes are symbolic")
     heads, precision = _Heads(match), _precision(match)
     factor = operands.get("scale") or operands.get("divisor")
-    if not heads.is_attention or precision is None or (factor and factor.atoms):
-        return None
-    if factor and factor.constant is not None and not 0 < abs(factor.constant) < np.inf:
-        return None
+    if not heads.is_attention:
+        raise LeftToJax(f"its axes are not those of heads of at most {_WIDEST_HEAD} entries")
+    if precision is None:
+        raise LeftToJax("a product names an algorithm")
+    if factor and (
+        factor.atoms or not 0 < abs(1 if factor.constant is None else factor.constant) < np.inf
+    ):
+        raise LeftToJax("its scale is not one finite number other than 0")
     if (fill := operands.get("fill")) is not None:
         highest = max(_HIGHEST_FILL, float(jnp.finfo(fill.dtype).min) / 2)
         if fill.constant is None or not fill.constant <= highest:
-            return None
+            raise LeftToJax(f"masked scores are not set to a constant of {highest:.0e} or less")
 
     def run(read: Read) -> list[Array]:
         return [_attend(match, heads, precision, read)]
@@ -183,6 +188,8 @@ _PER_KEY, _FLAGS = Argument((_KEYS,)), Argument((_KEYS,), bool)
 
 PATTERNS = [
     Pattern(
+        "dot_product_attention",
+        "attention",
         _attention,
         _swap,
         query=Argument((_WIDTH,)),

@@ -21,7 +21,7 @@ def _pattern(approximate: bool) -> Pattern:
         is_alone = x.atoms == match.result and x.source_type == match.dtype
         return Swap(run, [x.atoms], activation=gelu if is_alone else None)
 
-    return Pattern(lambda x: jax.nn.gelu(x, approximate), swap)
+    return Pattern("gelu", "activation", lambda x: jax.nn.gelu(x, approximate), swap)
 
 
 PATTERNS = [_pattern(approximate=True), _pattern(approximate=False)]

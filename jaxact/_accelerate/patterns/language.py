@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive, Var
 from jax.typing import DTypeLike
 
+from jaxact._accelerate.context import Family
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.nodes import Node, Scope
 from jaxact.lowering._activations.epilogue import Following
@@ -117,15 +118,17 @@ class Argument(NamedTuple):
 
 
 class Pattern:
-    """A function that spells an operator out, and what gives the swap for its match, or None."""
+    """A function that spells an operator out, and what gives its match's swap or refuses it."""
 
     def __init__(
         self,
+        name: str,
+        family: Family,
         function: Callable[..., Array],
-        swap: Callable[[Match], Swap | None],
+        swap: Callable[[Match], Swap],
         **arguments: Argument,
     ) -> None:
-        self.swap = swap
+        self.name, self.family, self.swap = name, family, swap
         self.arguments = {
             name: arguments.get(name, Argument()) for name in inspect.signature(function).parameters
         }

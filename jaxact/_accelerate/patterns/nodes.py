@@ -8,7 +8,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jaxact import _compat
-from jaxact._accelerate import activations
 from jaxact._accelerate.patterns import axes
 from jaxact._accelerate.patterns.axes import Labels
 
@@ -55,7 +54,7 @@ class Scope:
         if id(call) not in self._calls:
             body, result = _compat.call_body(call), None
             # Any other derivative rule is its author's to keep.
-            is_plain = call.primitive is primitives.jit_p or activations.is_softmax(call)
+            is_plain = call.primitive is primitives.jit_p or _compat.is_softmax_or_logsumexp(call)
             if body is not None and is_plain and len(call.outvars) == 1 and not call.effects:
                 pairs = zip(body.jaxpr.invars, call.invars, strict=True)
                 inner = Scope(body.jaxpr.eqns, {v: Node(atom, self) for v, atom in pairs})

@@ -7,6 +7,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxact._accelerate.context import LeftToJax
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.language import (
     Argument,
@@ -23,6 +24,7 @@ from jaxact.primitives._normalization import programs
 from jaxact.shapes._core.dtypes import accumulator_type
 
 _ENTRIES, _EXAMPLES = 3, 2
+_MISPLACED = "no norm of jaxact has a scale and a bias along these axes"
 
 
 def _scaled(x: Array, var: Array, eps: Array, scale: Array) -> Array:
@@ -67,15 +69,19 @@ class _Norm:
         self._varying = {atom for vector in self._vectors if vector for atom in vector.atoms}
         self._eps = match.operands["eps"].constant
 
-    def swap(self) -> Swap | None:
+    def swap(self) -> Swap:
+        if self._eps is None or not self._eps >= 0:
+            raise LeftToJax("its eps is traced or negative")
         if not self._is_a_norm():
-            return None
+            raise LeftToJax("its statistics are not means over axes of its data")
         # A letter for each atom of x: reduced or free, in capitals where a parameter varies.
         letters = "".join(
             "frFR"[(atom in self._reduced) + 2 * (atom in self._varying)] for atom in self._order
         )
         if "mean" not in self._operands or re.fullmatch("f*(r*|R*)", letters):
-            return self._by_rows() if self._varying <= self._reduced or "f" in letters else None
+            if self._varying <= self._reduced or "f" in letters:
+                return self._by_rows()
+            raise LeftToJax(_MISPLACED)
         for spelling, swap in (
             ("(r+)(F+|f+)(r*)", self._batch),
             ("(f*)(r+)([fF]*)([rR]*)", partial(self._groups, False)),
@@ -84,7 +90,9 @@ class _Norm:
             if parts := re.fullmatch(spelling, letters):
                 spans = map(parts.span, range(1, parts.re.groups + 1))
                 return swap(*(self._order[start:stop] for start, stop in spans))
-        return self._by_rows() if self._varying <= self._reduced else None
+        if self._varying <= self._reduced:
+            return self._by_rows()
+        raise LeftToJax(_MISPLACED)
 
     def _is_a_norm(self) -> bool:
         counts = {_ENTRIES: "count", _EXAMPLES: "examples"}
@@ -93,8 +101,6 @@ class _Norm:
                 self._operands[counts[part]].constant == size_of(atoms)
                 for part, atoms in self._match.reduced.items()
             )
-            and self._eps is not None
-            and self._eps >= 0
             and bool(self._reduced)
             and set(self._order) == {*self._match.result, *self._reduced}
         )
@@ -148,7 +154,9 @@ class _Norm:
 
 def _pattern(function: Callable[..., Array], *shape: int) -> Pattern:
     data = Argument(shape)
-    return Pattern(function, lambda match: _Norm(match).swap(), x=data, scale=data, bias=data)
+    return Pattern(
+        "norm", "norm", function, lambda match: _Norm(match).swap(), x=data, scale=data, bias=data
+    )
 
 
 PATTERNS = [

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxact._accelerate.context import LeftToJax
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.language import (
     Argument,
@@ -60,7 +61,7 @@ def _in_order(match: Match) -> Labels:
     )
 
 
-def _swap_along_axes(fn: Callable[..., Array], reduces: bool, match: Match) -> Swap | None:
+def _swap_along_axes(fn: Callable[..., Array], reduces: bool, match: Match) -> Swap:
     order, classes = _in_order(match), match.reduced[_CLASSES]
     axes, mask = [(atom,) for atom in order], match.operands.get("where")
 
@@ -72,11 +73,11 @@ def _swap_along_axes(fn: Callable[..., Array], reduces: bool, match: Match) -> S
     return Swap(run, [tuple(atom for atom in order if not reduces or atom not in classes)])
 
 
-def _swap_loss(match: Match) -> Swap | None:
+def _swap_loss(match: Match) -> Swap:
     operands, order = match.operands, _in_order(match)
     classes = tuple(atom for atom in order if atom in match.reduced[_CLASSES])
     if "count" in operands and operands["count"].constant != size_of(classes):
-        return None
+        raise LeftToJax("negative labels do not count from the last class")
     rows = [(atom,) for atom in order if atom not in classes]
     axis = order.index(classes[0]) if classes else len(rows)
     axes = [*rows[:axis], classes, *rows[axis:]]
@@ -105,9 +106,13 @@ _pattern = partial(
 )
 
 PATTERNS = [
-    _pattern(_class_loss, _swap_loss),
-    _pattern(_probability_loss, _swap_loss),
-    _pattern(_logsumexp, partial(_swap_along_axes, loss_functions.logsumexp, True)),
-    _pattern(_masked_softmax, partial(_swap_along_axes, functions.softmax, False)),
-    _pattern(softmax, partial(_swap_along_axes, functions.softmax, False)),
+    _pattern("cross_entropy", "loss", _class_loss, _swap_loss),
+    _pattern("cross_entropy", "loss", _probability_loss, _swap_loss),
+    _pattern(
+        "logsumexp", "loss", _logsumexp, partial(_swap_along_axes, loss_functions.logsumexp, True)
+    ),
+    _pattern(
+        "softmax", "softmax", _masked_softmax, partial(_swap_along_axes, functions.softmax, False)
+    ),
+    _pattern("softmax", "softmax", softmax, partial(_swap_along_axes, functions.softmax, False)),
 ]

@@ -1,14 +1,16 @@
 """The user's choice of implementation."""
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
+from jax.extend.core import JaxprEqn
 
+from jaxact import _compat
 from jaxact.shapes._core.arguments import one_of
 
-Implementation: TypeAlias = Literal["auto", "xla", "portable", "decomposed"]
+Implementation: TypeAlias = Literal["auto", "xla", "portable", "inline", "decomposed"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
 
 
@@ -18,6 +20,8 @@ class Setting(NamedTuple):
     form: str | None = None
     # For the tests, whose arrays are tiny: the general kernels also take the calls they lose.
     ignores_speed: bool = False
+    # Whether `accelerate` made the call, in the place of JAX's own operations.
+    is_swap: bool = False
 
     def __str__(self) -> str:
         return f"{self.implementation}:{self.form}" if self.form else self.implementation
@@ -34,13 +38,40 @@ def implementation(name: Implementation) -> AbstractContextManager[None]:
 
     `"auto"` takes the fastest lowering that supports each call, `"xla"` the platform's tuned
     StableHLO without native kernels, and `"portable"` the plain formula. `"decomposed"` is another
-    name for `"xla"`. The setting is thread-local and part of `jit`'s cache key.
+    name for `"xla"`. The setting is thread-local and part of `jit`'s cache key. It also holds for
+    what `accelerate` swaps, whether the block is around the wrapped function or inside it.
+
+    Under `"inline"` every operator traces to JAX's own operations and derivative rules, and
+    `accelerate` changes nothing. That is for tools that read programs, such as FLOP counts, `jet`,
+    K-FAC, Quax and ONNX export. The error bounds do not apply there.
 
     >>> with jaxact.implementation("portable"):
     ...     print(jaxact.explain(jaxact.relu, jnp.ones(3))[0].implementation)
     portable
     """
-    return use_setting(Setting(one_of("implementation", "name", name, IMPLEMENTATIONS)))
+    return _Block(one_of("implementation", "name", name, IMPLEMENTATIONS))
+
+
+# Equations record their named scopes, so `accelerate` can tell which block each was traced in.
+_SCOPES: dict[str, Implementation] = {f"jaxact:{name}": name for name in IMPLEMENTATIONS}
+
+
+class _Block(AbstractContextManager[None]):
+    def __init__(self, name: Implementation) -> None:
+        self._name, self._entered = name, list[ExitStack]()
+
+    def __enter__(self) -> None:
+        self._entered.append(stack := ExitStack())
+        stack.enter_context(use_setting(Setting(self._name)))
+        stack.enter_context(jax.named_scope(f"jaxact:{self._name}"))
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+
+def chosen_at(equation: JaxprEqn) -> Implementation | None:
+    """That of the innermost `implementation` block around an equation, within its jaxpr."""
+    return next(filter(None, map(_SCOPES.get, reversed(_compat.scopes(equation)))), None)
 
 
 def use_setting(setting: Setting) -> AbstractContextManager[None]:

@@ -83,6 +83,7 @@ class FusedOperator:
             batched=batched,
             multiple_results=True,
         )
+        self.primitive = self._value.primitive
         self._tangent = define(
             f"{name}_tangent",
             shape_rule=self._tangent_shape,

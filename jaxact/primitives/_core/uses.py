@@ -59,7 +59,7 @@ def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:
             params = dict(equation.params)
             setting, vmaps = params.pop("setting"), params.pop("vmaps")
             yield Use(operator, _compat.operand_avals(equation), setting, vmaps, params)
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in _compat.inner_jaxprs(equation):
             yield from uses_in(inner)
 
 

@@ -148,6 +148,23 @@ def conv(
     return _convolve(False, x, kernel, vectors, options)
 
 
+@partial(jax.jit, static_argnames="options")
+def conv_kernel_gradient(x: Array, dy: Array, options: Options) -> Array:
+    """That of `conv`, for a kernel of the shape `layer.kernel_shape`."""
+    layer, planar = options.noting_half_type().layer, _is_planar(x, options)
+    geometry, moved = layer.geometry, options.channels_first and not planar
+    data = [
+        to_channels_last(a.astype(options.types.operands), geometry.rank, moved) for a in (x, dy)
+    ]
+    gradient = (operators.planar if planar else operators.conv).kernel_gradient(
+        *data,
+        layer=layer._replace(geometry=geometry.trimmed(), channels_first=planar),
+        dtype=options.types.result,
+    )
+    unused = [(a.useful_taps.start, a.window - a.useful_taps.stop) for a in geometry.axes]
+    return jnp.pad(gradient, [*unused, (0, 0), (0, 0)])
+
+
 @_program("conv_transpose")
 def conv_transpose(x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
     geometry = options.layer.geometry

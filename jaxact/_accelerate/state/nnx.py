@@ -15,8 +15,7 @@ from typing import Any
 import jax
 
 from jaxact import _compat
-
-Runner = Callable[[Callable[[], Any]], Any]
+from jaxact._accelerate.state.runner import Runner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class _Reference:
 def carrying_state(
     run: Runner, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """`fn(*args, **kwargs)`, where `run` traces and evaluates a function without arguments."""
+    """`fn(*args, **kwargs)`, through `run`."""
     # A program that has not imported NNX has none of its objects.
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:

@@ -1,0 +1,146 @@
+"""What decides whether an equation may be swapped, and where the reasons against it go."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jaxact import _compat
+from jaxact.lowering._core import dispatch
+from jaxact.lowering._core.setting import chosen_at
+from jaxact.shapes._core.arguments import one_of
+from jaxact.shapes._core.sizes import Shape
+
+Family: TypeAlias = Literal[
+    "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm"
+]
+FAMILIES: tuple[Family, ...] = get_args(Family)
+_OTHER_NAMES: dict[str, Family] = {
+    "activations": "activation",
+    "losses": "loss",
+    "convolution": "conv",
+    "pooling": "pool",
+    "normalisation": "norm",
+    "normalization": "norm",
+}
+
+# An equation's source is then the caller's code, and never that of `accelerate`.
+source_info_util.register_exclusion(str(Path(__file__).parent))
+
+KEEPS_JAX_RULE = (
+    "a derivative that is taken inside the wrapped function keeps JAX's rule, unless it is a first "
+    "gradient that accelerate recognises. Wrap first, then differentiate: jax.grad(accelerate(f))"
+)
+
+
+class LeftToJax(Exception):
+    """Raised by a swap that does not take its equations. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Left:
+    """An operation that `accelerate` left to JAX. `explain` describes the fields."""
+
+    operator: str
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+    source: str
+    reason: str
+
+
+@dataclasses.dataclass(eq=False)
+class Report:
+    """Collects what is left to JAX in one call of `explain`."""
+
+    platform: str
+    left: list[Left] = dataclasses.field(default_factory=list)
+
+
+# A report is part of `jit`'s cache key, so `explain` traces even a cached function again.
+_report = jax.make_user_context(default_value=None)
+
+
+def reporting_to(report: Report) -> AbstractContextManager[None]:
+    return _report(report)
+
+
+def default_platform() -> str:
+    default = jax.default_device.value or jax.default_backend()
+    return default if isinstance(default, str) else default.platform
+
+
+class Refusal(NamedTuple):
+    family: Family
+    reason: str
+
+
+def read_choice(
+    only: str | Iterable[str] | None, skip: str | Iterable[str] | None
+) -> tuple[Refusal, ...]:
+    """The families that the arguments of `accelerate` rule out."""
+    wanted = FAMILIES if only is None else _read_families("only", only)
+    skipped = [] if skip is None else _read_families("skip", skip)
+    return tuple(
+        Refusal(family, f"{'skip= names' if family in skipped else 'only= omits'} {family!r}")
+        for family in FAMILIES
+        if family in skipped or family not in wanted
+    )
+
+
+def _read_families(argument: str, given: str | Iterable[str]) -> Sequence[str]:
+    names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [
+        _OTHER_NAMES.get(str(name).lower()) or one_of("accelerate", argument, name, FAMILIES)
+        for name in names
+    ]
+
+
+class Context(NamedTuple):
+    """The call of `accelerate`, and the derivatives that one of its jaxprs is a part of."""
+
+    refusals: tuple[Refusal, ...]
+    report: Report | None
+    order: int = 0  # How often the jaxpr has been differentiated inside the wrapped function.
+    is_backward: bool = False  # Whether it belongs to a backward pass.
+
+    @classmethod
+    def current(cls, chosen: tuple[Refusal, ...]) -> "Context":
+        report = _report.value
+        platform = default_platform() if report is None else report.platform
+        if platform in ("gpu", *dispatch.CPU, *dispatch.GPU):
+            return cls(chosen, report)
+        reason = f"jaxact has no form that is tuned for {platform}"
+        return cls((*chosen, Refusal("conv", reason), Refusal("pool", reason)), report)
+
+    def at(self, equation: JaxprEqn) -> "Context":
+        """That of an equation, and of the jaxprs in it."""
+        transformations = _compat.transformations(equation)
+        if "transpose" in transformations:  # It repeats the forward pass's, so they cannot count.
+            return self._replace(order=max(self.order, 1), is_backward=True)
+        return self._replace(order=self.order + transformations.count("jvp"))
+
+    def objection(self, family: Family | None, *equations: JaxprEqn) -> str | None:
+        """Why the user or the platform rules out a swap of these equations, or None."""
+        if any(chosen_at(equation) == "inline" for equation in equations):
+            return "the implementation is 'inline'"
+        return next((reason for refused, reason in self.refusals if refused == family), None)
+
+    def leave(self, equation: JaxprEqn, reason: str, operator: str | None = None) -> None:
+        """Tells `explain` that an equation stays JAX's."""
+        if self.report is None:
+            return
+        avals: list[Any] = [atom.aval for atom in equation.invars if hasattr(atom.aval, "shape")]
+        left = Left(
+            operator or _compat.call_name(equation) or _compat.kind(equation),
+            tuple(aval.shape for aval in avals),
+            tuple(str(aval.dtype) for aval in avals),
+            source_info_util.summarize(equation.source_info),
+            reason,
+        )
+        if left not in self.report.left:
+            self.report.left.append(left)

@@ -1,0 +1,1 @@
+"""Recognises the gradients that JAX has taken inside the wrapped function."""

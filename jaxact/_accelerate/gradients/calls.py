@@ -1,0 +1,70 @@
+"""Opens the jitted calls that differentiation has split in two.
+
+Such a call's forward half also returns what its backward half needs, so neither half can be
+recognised by itself.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
+
+from jaxact import _compat
+from jaxact._accelerate import activations
+from jaxact._accelerate.context import Context
+from jaxact._accelerate.stand_in import StandIn
+
+
+def opened(equations: Iterable[JaxprEqn], context: Context) -> Iterator[JaxprEqn]:
+    for equation in equations:
+        body = _compat.call_body(equation) if equation.primitive is primitives.jit_p else None
+        if body is None or equation.effects or context.at(equation).order == 0:
+            yield equation
+            continue
+        results: list[Var | None] = list(equation.outvars)
+        if activations.is_jax_nn(equation):  # Its value stays a call, which is how it is known.
+            yield _first_result(equation, body)
+            results[0] = None
+        yield from opened(_equations_of(equation, body, results), context)
+
+
+def _first_result(call: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
+    def first(*operands: Array) -> Array:
+        return jax.core.eval_jaxpr(body.jaxpr, body.consts, *operands)[0]
+
+    first.__name__ = call.params["name"]
+    (narrow,) = jax.make_jaxpr(jax.jit(first))(*_compat.operand_avals(call)).eqns
+    return call.replace(outvars=call.outvars[:1], params=narrow.params)
+
+
+def _equations_of(
+    call: JaxprEqn, body: ClosedJaxpr, results: list[Var | None]
+) -> Iterator[JaxprEqn]:
+    """A call's equations on the caller's variables, and on new ones for all between."""
+    jaxpr = body.jaxpr
+    names: dict[Var, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
+    wanted = [(atom, y) for atom, y in zip(jaxpr.outvars, results, strict=True) if y is not None]
+    for atom, result in wanted:
+        if isinstance(atom, Var):
+            names.setdefault(atom, result)
+
+    def renamed(atom: Any) -> Any:
+        return atom if isinstance(atom, Literal) else names.setdefault(atom, Var(atom.aval))
+
+    if body.consts:  # Within a `jit` they stay out of the enclosing jaxpr, which may allow none.
+        constants = StandIn(call, jax.jit(lambda: list(body.consts)))
+        yield constants.equation([], list(map(renamed, jaxpr.constvars)))
+    for equation in jaxpr.eqns:
+        scopes = call.source_info.name_stack + equation.source_info.name_stack
+        yield equation.replace(
+            invars=list(map(renamed, equation.invars)),
+            outvars=list(map(renamed, equation.outvars)),
+            source_info=equation.source_info.replace(name_stack=scopes),
+        )
+    for atom, result in wanted:
+        if renamed(atom) is not result:  # It is an operand, a literal, or another result too.
+            yield call.replace(
+                primitive=primitives.copy_p, invars=[renamed(atom)], outvars=[result], params={}
+            )

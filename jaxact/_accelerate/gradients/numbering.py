@@ -1,0 +1,106 @@
+"""Gives equal numbers to values that are the same expression, up to the order of a sum's terms."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
+
+from jaxact import _compat
+
+_SUM = "sum"
+
+
+class Expression(NamedTuple):
+    operation: Hashable
+    operands: tuple[int, ...] = ()
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self.expressions: list[Expression] = []
+        self._numbers: dict[Expression, int] = {}
+        self._operations: dict[Hashable, int] = {}
+
+    def unknown(self) -> int:
+        """The number of a value that equals no other."""
+        return self._number(Expression(object()))
+
+    def of_atom(self, atom: Any, known: dict[Var, int]) -> int:
+        if isinstance(atom, Literal):
+            value = np.asarray(atom.val, getattr(atom.aval, "dtype", None))
+            return self._number(Expression((value.dtype, value.shape, value.tobytes())))
+        if atom not in known:
+            known[atom] = self.unknown()
+        return known[atom]
+
+    def add(self, equations: Iterable[JaxprEqn], known: dict[Var, int]) -> None:
+        """Enters the equations' results in `known`."""
+        for equation in equations:
+            operands = [self.of_atom(atom, known) for atom in equation.invars]
+            known.update(zip(equation.outvars, self._results(equation, operands), strict=True))
+
+    def of_call(self, body: ClosedJaxpr, operands: Sequence[int]) -> list[int]:
+        known = dict(zip(body.jaxpr.invars, operands, strict=True))
+        self.add(body.jaxpr.eqns, known)
+        return [self.of_atom(atom, known) for atom in body.jaxpr.outvars]
+
+    def terms(self, number: int) -> tuple[int, ...]:
+        """The cotangents that a value is the sum of, or else just the value."""
+        operation, operands = self.expressions[number]
+        return operands if operation == _SUM else (number,)
+
+    def parts(self, numbers: Iterable[int], floor: int) -> Iterator[int]:
+        """These values and all that they are made of. Those up to `floor` are not opened."""
+        waiting, seen = list(numbers), set[int]()
+        while waiting:
+            if (number := waiting.pop()) not in seen:
+                seen.add(number)
+                yield number
+                waiting += self.expressions[number].operands if number > floor else ()
+
+    def substituted(self, number: int, floor: int, found: dict[int, int | None]) -> int | None:
+        """The value with the replacements in `found`, which start at `floor`; None if it is new."""
+        if number >= floor and number not in found:
+            operation, operands = self.expressions[number]
+            new = []
+            for operand in operands:
+                if (replaced := self.substituted(operand, floor, found)) is None:
+                    found[number] = None
+                    return None
+                new.append(replaced)
+            found[number] = self._numbers.get(self._expression(operation, new))
+        return found.get(number, number)
+
+    def _results(self, equation: JaxprEqn, operands: Sequence[int]) -> Sequence[int]:
+        if equation.effects:
+            return [self.unknown() for _ in equation.outvars]
+        if (body := _compat.call_body(equation)) is not None:
+            return self.of_call(body, operands)
+        if equation.primitive is primitives.add_jaxvals_p:
+            return [self._number(self._expression(_SUM, operands))]
+        types = [_type_of(atom) for atom in equation.outvars]
+        is_cast = equation.primitive is primitives.convert_element_type_p
+        if is_cast and types[0] == _type_of(equation.invars[0]):
+            return operands
+        try:
+            key = (equation.primitive, frozenset(equation.params.items()), *types)
+            operation = self._operations.setdefault(key, len(self._operations))
+        except TypeError:  # A parameter cannot be hashed.
+            return [self.unknown() for _ in types]
+        return [self._number(self._expression((operation, i), operands)) for i in range(len(types))]
+
+    def _expression(self, operation: Hashable, operands: Sequence[int]) -> Expression:
+        if operation == _SUM:
+            operands = sorted(term for operand in operands for term in self.terms(operand))
+        return Expression(operation, tuple(operands))
+
+    def _number(self, expression: Expression) -> int:
+        if expression not in self._numbers:
+            self._numbers[expression] = len(self.expressions)
+            self.expressions.append(expression)
+        return self._numbers[expression]
+
+
+def _type_of(atom: Any) -> Hashable:
+    return getattr(atom.aval, "shape", None), getattr(atom.aval, "dtype", None)
