@@ -109,7 +109,7 @@ def _platform_of(leaves: list[object]) -> str:
 
 
 def _record(lowered: Lowered) -> Record:
-    use, target, (candidate, refusals) = lowered
+    use, target, (candidate, refusals) = lowered.use, lowered.target, lowered.choice
     implementation, declined = "native", {}
     if not candidate.native:
         # The last kernel in a list is the most general, so its reason holds for all.

@@ -1,6 +1,9 @@
+import os
+
 import hypothesis
 import jax
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
 
 if jax.default_backend() != "cpu":

@@ -51,6 +51,11 @@ def assert_runs_without_gathering(program, args, want):
     return got, compiled.as_text()
 
 
+def native_operators(fn, *args):
+    records = jaxact.explain(fn, *args, platform="cpu")
+    return {record.operator for record in records if record.implementation == "native"}
+
+
 @every_operator
 @either_mode
 def test_a_sharded_batch_stays_sharded(sample, mode):
@@ -58,12 +63,19 @@ def test_a_sharded_batch_stays_sharded(sample, mode):
     factors = cotangents(sample)
     factors = place(mesh, factors, [P("batch") if len(w) == 4 else P() for w in factors])
     args = place(mesh, sample.arrays(np.float32), batch_specs(sample)), factors
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), use_setting(setting_and_platform("native")[0]):
         got, text = assert_runs_without_gathering(with_gradients(sample), args, expected(sample))
+        sharded = native_operators(sample, *args[0])
     results, gradients = got
     for array in results[0], gradients[0]:
         assert array.sharding.shard_shape(array.shape) == (1, *array.shape[1:])
-    assert 'custom_call_target="jaxact' not in text
+    if mode == AxisType.Auto:
+        assert not sharded and 'custom_call_target="jaxact' not in text
+    elif sharded:
+        assert 'custom_call_target="jaxact' in text
+    else:
+        with use_setting(setting_and_platform("native")[0]):
+            assert not native_operators(sample, *sample.arrays(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -102,9 +114,41 @@ def test_any_other_axis_may_be_sharded_explicitly(sample):
 
     factors = cotangents(sample)
     arrays = place(mesh, sample.arrays(np.float32), map(spec, sample.shapes))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), use_setting(setting_and_platform("native")[0]):
         gradients = quick_jit(jax.grad(loss))(arrays)
     assert_close(gradients, expected(sample)[1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_data_parallel_network_runs_nothing_but_kernels(dtype):
+    def loss(weights, x):
+        kernel, depthwise, scale, matrix = weights
+        x = jaxact.batch_norm(jaxact.conv(x, kernel, padding="SAME"), scale)[0]
+        x = jaxact.max_pool(jaxact.conv(x, depthwise, scale, groups=16), (2, 2))
+        x = jaxact.layer_norm(x.reshape(8, 16, 16)[:, :, None], scale)
+        x = jaxact.dot_product_attention(x, x, x)
+        return jaxact.cross_entropy(jaxact.dense(x[:, 0, 0], matrix), labels).sum()
+
+    shapes, labels = [(3, 3, 3, 16), (3, 3, 1, 16), (16,), (16, 5)], np.arange(8) % 5
+    weights = [(values(shape) / 8).astype(dtype) for shape in shapes]
+    x, mesh = values((8, 10, 10, 3)).astype(dtype), make_mesh()
+    with use_setting(setting_and_platform("native")[0]):
+        want = quick_jit(jax.grad(loss))(weights, x)
+        with jax.set_mesh(mesh):
+            args = place(mesh, weights, [P()] * 4), *place(mesh, [x], [P("batch")])
+            records = jaxact.explain(jax.grad(loss), *args, platform="cpu")
+            compiled = quick_jit(jax.grad(loss)).lower(*args).compile()
+    assert {record.implementation for record in records} == {"native"}
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(*args), want, 1e-5 if dtype == "float32" else 2e-2)
+
+
+def test_explain_says_when_a_kernel_needs_a_sharded_axis_whole():
+    mesh = make_mesh()
+    (x,) = place(mesh, [np.ones((256, 256), np.float32)], [P(None, "batch")])
+    (by_rows,), (by_columns,) = (jaxact.explain(jaxact.softmax, x, axis) for axis in (1, 0))
+    assert "needs whole" in by_rows.declined["native"]
+    assert by_columns.implementation == "native" and by_columns.shapes == ((256, 256),)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxact._accelerate import rewrite, state
 from jaxact._accelerate.context import Context, Refusal, read_choice
-from jaxact.lowering._core.setting import current_setting
+from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._core.arguments import Operand, as_array
 
 P = ParamSpec("P")
@@ -75,7 +75,7 @@ class _Accelerated:
         functools.update_wrapper(self, self.__wrapped__, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if current_setting().implementation == "inline":
+        if is_inline():
             return self.__wrapped__(*args, **kwargs)
         run = functools.partial(_run_swapped, Context.current(self.refusals))
         return state.carrying(run, self.__wrapped__, args, kwargs)

@@ -4,11 +4,12 @@ The primitive always has seven operands. The last four broadcast against the sco
 `(*batch, heads, queries, keys)`, and one of rank 0 stands for none.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxact.shapes._core.axes import Abstract, shared_axes
+from jaxact.shapes._core.axes import Abstract, Axis, shared_axes
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.operands import Shaped, check_broadcasts, expect, expect_kind
@@ -77,3 +78,12 @@ def attention(
     rows, wide = (*batch, *query.axes[-3:-1]), accumulator_type(query.dtype)
     axes = (*rows, value.axes[-1])
     return [Abstract(axes, query.dtype), Abstract(axes, wide), *[Abstract(rows, wide)] * 2]
+
+
+def examples_and_heads(
+    query: Abstract, key: Abstract, value: Abstract, *per_score: Abstract, **_: object
+) -> Sequence[Axis]:
+    """The axes along which it may be split. Grouped heads stay whole."""
+    axes = [(*x.axes[:-3], x.axes[-2]) for x in (query, key, value)]
+    *examples, heads = shared_axes(*axes, *(x.axes[:-2] for x in per_score))
+    return [*examples, heads] if key.shape[-2] in (1, heads.size) else examples

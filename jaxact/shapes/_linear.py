@@ -310,6 +310,15 @@ def kernel_gradient(
     return Abstract((*map(Axis, layer.geometry.window), inputs, dy.axes[-1]), dtype)
 
 
+def examples(data: Abstract, *_: Abstract, layer: Layer, **__: object) -> Sequence[Axis]:
+    """The axes along which a product or its data gradient may be split."""
+    return data.axes[: len(layer.geometry.batch(data.shape))]
+
+
+def summed_examples(x: Abstract, dy: Abstract, *, layer: Layer, **_: object) -> Sequence[Axis]:
+    return shared_axes(examples(x, layer=layer), examples(dy, layer=layer))
+
+
 def bias_gradient(name: str, dy: Abstract, *, dtype: np.dtype, axis: int = -1) -> Abstract:
     expect_kind(name, np.inexact, dy=dy)
     return Abstract((dy.axes[axis],), dtype)

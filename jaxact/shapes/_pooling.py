@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxact.shapes._core.arguments import checked_shape, flag
-from jaxact.shapes._core.axes import Abstract, alike, shared_axes, windowed_axes
+from jaxact.shapes._core.axes import Abstract, Axis, alike, rows, shared_axes, windowed_axes
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.layouts import Layout, is_channels_first, split_layout
@@ -145,6 +145,11 @@ def _with_positions(name: str, argument: str, y: Abstract, positions: Abstract) 
     return Abstract(shared_axes(y.axes, positions.axes), y.dtype)
 
 
+def images(*operands: Abstract, geometry: Geometry, **_: object) -> Sequence[Axis]:
+    """The axes along which a pool may be split: all but the spatial ones."""
+    return rows(*operands, axes=geometry.dimensions)
+
+
 def pool(name: str, x: Abstract, *, geometry: Geometry, **_: object) -> Abstract:
     return _resized(name, "x", x, geometry.inputs, geometry.outputs)
 
@@ -164,12 +169,16 @@ def argmax(name: str, x: Abstract, *, geometry: Geometry) -> list[Abstract]:
     return [y, Abstract(y.axes, np.dtype(np.int32))]
 
 
-def max_tangent(name: str, dx: Abstract, taps: Abstract, *, geometry: Geometry) -> Abstract:
+def max_tangent(
+    name: str, dx: Abstract, taps: Abstract, x: Abstract | None = None, *, geometry: Geometry
+) -> Abstract:
     expect_kind(name, np.inexact, dx=dx)
     return _with_positions(name, "taps", pool(name, dx, geometry=geometry), taps)
 
 
-def max_gradient(name: str, dy: Abstract, taps: Abstract, *, geometry: Geometry) -> Abstract:
+def max_gradient(
+    name: str, dy: Abstract, taps: Abstract, x: Abstract | None = None, *, geometry: Geometry
+) -> Abstract:
     return sum_gradient(name, _with_positions(name, "taps", dy, taps), geometry=geometry)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxact.shapes._core.axes import Abstract, Axis, alike, shared_axes
+from jaxact.shapes._core.axes import Abstract, Axis, alike, rows, shared_axes
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.operands import Shaped, check_broadcasts, expect, expect_kind
 from jaxact.shapes._core.sizes import other_axes
@@ -40,8 +40,8 @@ def _per_row(x: Abstract, axes: Sequence[int]) -> tuple[Axis, ...]:
 def logsumexp(name: str, x: Abstract, *, axes: Sequence[int]) -> list[Abstract]:
     """The result, and each row's `rest`."""
     expect_kind(name, np.floating, x=x)
-    rows = _per_row(x, axes)
-    return [Abstract(rows, x.dtype), Abstract(rows, accumulator_type(x.dtype))]
+    kept = _per_row(x, axes)
+    return [Abstract(kept, x.dtype), Abstract(kept, accumulator_type(x.dtype))]
 
 
 def is_class(labels: Shaped) -> bool:
@@ -60,16 +60,24 @@ def cross_entropy(
 ) -> list[Abstract]:
     """The loss, and each row's `rest`."""
     expect_kind(name, np.floating, logits=logits)
-    rows, dtype = Abstract(_per_row(logits, [axis]), logits.dtype), accumulator_type(logits.dtype)
+    kept, dtype = Abstract(_per_row(logits, [axis]), logits.dtype), accumulator_type(logits.dtype)
     if is_class(labels):
-        expect(name, "labels", labels, rows.shape)
-        axes = shared_axes(rows.axes, labels.axes)
+        expect(name, "labels", labels, kept.shape)
+        axes = shared_axes(kept.axes, labels.axes)
     else:
         expect_kind(name, np.floating, labels=labels)
         expect(name, "labels", labels, logits.shape)
-        axes = shared_axes(rows.axes, _per_row(labels, [axis]))
+        axes = shared_axes(kept.axes, _per_row(labels, [axis]))
         dtype = widest_accumulator(dtype, labels.dtype)
     if where is not None:
         expect_kind(name, np.bool_, where=where)
         check_broadcasts(name, "where", where.shape, logits.shape)
     return [Abstract(axes, dtype)] * 2
+
+
+def cross_entropy_rows(
+    logits: Abstract, labels: Abstract, *where: Abstract, axis: int, **_: object
+) -> Sequence[Axis]:
+    if is_class(labels):
+        return shared_axes(rows(logits, *where, axes=[axis]), labels.axes)
+    return rows(logits, labels, *where, axes=[axis])

@@ -40,6 +40,7 @@ class Activation:
       slope: f'(x).
       curvature: f''(x), or None if f is piecewise linear. Higher derivatives differentiate this
         formula, so at 0 and at ±inf it must be right in its slope as well as its value.
+      inline: f(x) in a few of JAX's operations, whose own derivatives are right at the kinks too.
       gpu: formulas for a GPU, if the others are too slow there, or miss their bounds without fused
         multiply-add and with a division that is 2 ULP off.
       gpu_half: short formulas for half precision on a GPU. They still take float32 arrays.
@@ -63,6 +64,7 @@ class Activation:
     value: Callable[..., Array]
     slope: Callable[..., Array]
     curvature: Callable[..., Array] | None
+    inline: Callable[..., Array]
     gpu: Formulas | None = None
     gpu_half: Formulas | None = None
     parameter: Parameter | None = None

@@ -21,6 +21,12 @@ def value(
     return activation.value(*_arguments(activation, x, parameter), **options).astype(x.dtype)
 
 
+def inline(
+    activation: Activation, x: Array, parameter: Array | None = None, **options: object
+) -> Array:
+    return activation.inline(*_arguments(activation, x, parameter), **options).astype(x.dtype)
+
+
 def slope(
     activation: Activation,
     x: Array,

@@ -11,6 +11,7 @@ from jaxact.shapes._core.sizes import is_empty
 
 CPU = ("cpu",)
 GPU = ("cuda", "rocm")
+UNTUNED = (None, "tpu")
 
 # `(*operands, **params)`, which gives the primitive's result or its list of results.
 Formula: TypeAlias = Callable[..., Array | Sequence[Array]]
@@ -26,6 +27,7 @@ class Target(NamedTuple):
     setting: Setting
     partitioned: bool = False  # XLA will split the call across devices.
     exported: bool = False
+    explicit: bool = False  # The operands' types say how.
     examples: int = 1  # Of the `vmap`s that the primitive could not absorb.
 
 
@@ -59,12 +61,21 @@ class Candidate(NamedTuple):
 
     name: str
     run: Formula
-    platforms: tuple[str, ...] = ()
+    platforms: tuple[str | None, ...] = ()
     declines: Declines = accepts_all
     loses: Declines = accepts_all
     niche: bool = False
     native: bool = False
     composite: bool = False
+
+
+def as_in_jax(run: Formula, declines: Declines = accepts_all) -> Candidate:
+    """JAX's own form, for what `accelerate` swapped before it could know the platform."""
+
+    def is_not_swap(target: Target, *_: Shaped, **__: object) -> str | None:
+        return None if target.setting.is_swap else "accelerate did not make the call"
+
+    return Candidate("as_in_jax", run, UNTUNED, first_reason(is_not_swap, declines))
 
 
 class Refusal(NamedTuple):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -74,8 +75,16 @@ def chosen_at(equation: JaxprEqn) -> Implementation | None:
     return next(filter(None, map(_SCOPES.get, reversed(_compat.scopes(equation)))), None)
 
 
+# The name of the primitive whose candidate is being traced.
+lowered_primitive = ContextVar("lowered_primitive", default="jaxact_kernel")
+
+
 def use_setting(setting: Setting) -> AbstractContextManager[None]:
     return _context(setting)
+
+
+def is_inline() -> bool:
+    return current_setting().implementation == "inline"
 
 
 def current_setting() -> Setting:

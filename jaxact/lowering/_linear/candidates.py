@@ -5,6 +5,7 @@ from jaxact.lowering._linear import (
     convolution,
     cublas,
     cudnn,
+    inline,
     native,
     native_depthwise,
     native_planes,
@@ -47,6 +48,7 @@ CONV = [
     shifted_slices.FORWARD,
     pointwise.FORWARD,
     cudnn.FORWARD,
+    inline.FORWARD,
     convolution.FORWARD,
     Candidate("portable", widening(portable.forward)),
 ]
@@ -60,6 +62,7 @@ CONV_DATA_GRADIENT = [
     pointwise.DATA_GRADIENT,
     phases.DATA_GRADIENT,
     cudnn.DATA_GRADIENT,
+    inline.DATA_GRADIENT,
     Candidate("portable", widening(portable.data_gradient)),
 ]
 CONV_KERNEL_GRADIENT = [
@@ -70,6 +73,7 @@ CONV_KERNEL_GRADIENT = [
     native.KERNEL_GRADIENT,
     shifted_slices.KERNEL_GRADIENT,
     cudnn.KERNEL_GRADIENT,
+    inline.KERNEL_GRADIENT,
     Candidate("portable", widening(portable.kernel_gradient)),
 ]
 

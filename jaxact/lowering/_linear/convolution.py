@@ -9,11 +9,12 @@ from jaxact.lowering._core.arrays import pad_spatial
 from jaxact.lowering._core.dispatch import Candidate, Target
 from jaxact.lowering._linear.products import widening
 from jaxact.shapes._core.operands import Shaped
-from jaxact.shapes._core.sizes import is_empty, is_static
+from jaxact.shapes._core.sizes import Shape, is_empty, is_static
 from jaxact.shapes._linear import Layer
 
 
-def lax_conv(x: Array, kernel: Array, layer: Layer) -> Array:
+def lax_conv(x: Array, kernel: Array, layer: Layer, spread: Shape | None = None) -> Array:
+    """With `spread`, the entries of x are that far apart."""
     geometry = layer.geometry
     batch, rank = geometry.batch(x.shape), geometry.rank
     data = (0, rank + 1, *range(1, rank + 1))
@@ -25,6 +26,7 @@ def lax_conv(x: Array, kernel: Array, layer: Layer) -> Array:
         kernel,
         geometry.stride,
         padding,
+        lhs_dilation=spread,
         rhs_dilation=geometry.dilation,
         dimension_numbers=lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data),
         feature_group_count=layer.groups,

@@ -72,7 +72,7 @@ def _forward(x: Array, kernel: Array, layer: Layer) -> Array:
     return _in_batch_parts(lambda x: lax_conv(x, kernel, layer), x, layer, _sizes(layer))
 
 
-def _safe_to_transpose(geometry: Geometry) -> Geometry:
+def safe_to_transpose(geometry: Geometry) -> Geometry:
     """The geometry with the padding of each axis of window 2 and stride 2 counted as input.
 
     Such an axis, padded by 1, transposes into a form that XLA's simplifier takes for a grouped
@@ -85,8 +85,16 @@ def _safe_to_transpose(geometry: Geometry) -> Geometry:
     return geometry._replace(inputs=tuple(inputs), padding=tuple(padding))
 
 
+def without_added_inputs(dx: Array, geometry: Geometry) -> Array:
+    """A data gradient for `geometry`, from the one for `safe_to_transpose(geometry)`."""
+    for axis, remaining_padding in zip(geometry.axes, safe_to_transpose(geometry).low, strict=True):
+        start = axis.low - remaining_padding
+        dx = lax.slice_in_dim(dx, start, start + axis.inputs, axis=axis.dimension)
+    return dx
+
+
 def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
-    wider = _safe_to_transpose(layer.geometry)
+    wider = safe_to_transpose(layer.geometry)
 
     def transposed(dy: Array) -> Array:
         x = jax.ShapeDtypeStruct(
@@ -94,10 +102,7 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
         )
         wider_layer = layer._replace(geometry=wider)
         (dx,) = jax.linear_transpose(lambda x: lax_conv(x, kernel, wider_layer), x)(dy)
-        for axis, remaining_padding in zip(layer.geometry.axes, wider.low, strict=True):
-            start = axis.low - remaining_padding
-            dx = lax.slice_in_dim(dx, start, start + axis.inputs, axis=axis.dimension)
-        return dx
+        return without_added_inputs(dx, layer.geometry)
 
     return _in_batch_parts(transposed, dy, layer, _sizes_with_zeros(layer))
 

@@ -1,17 +1,21 @@
 """How a candidate calls a kernel, and what no kernel takes."""
 
+import functools
 import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.core import ShapedArray
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
 from jax.typing import DTypeLike
 
 from jaxact.lowering._core.dispatch import (
@@ -23,6 +27,7 @@ from jaxact.lowering._core.dispatch import (
     accepts_all,
     first_reason,
 )
+from jaxact.lowering._core.setting import lowered_primitive
 from jaxact.lowering._native import library
 from jaxact.shapes._core.operands import Shaped
 
@@ -47,6 +52,8 @@ def native_candidate(
 def _no_kernels(target: Target, *_: Shaped, **__: object) -> str | None:
     if target.exported:
         return "an exported program must run without jaxact"
+    if target.partitioned and target.explicit:
+        return "the call is sharded along an axis that a kernel needs whole"
     if target.partitioned:
         return "the program is sharded automatically; kernels run inside shard_map"
     return library.status().problem
@@ -111,19 +118,54 @@ def _call(
     results: Sequence[ShapeDtypeStruct],
     attributes: Mapping[str, Attribute],
 ) -> list[Array]:
-    encoded = {
-        name: np.float64(value) if isinstance(value, float) else np.array(value, np.int64, ndmin=1)
-        for name, value in attributes.items()
-    }
     loaded = library.loaded()
-    scratch_bytes = loaded.scratch_bytes(kernel, encoded, threads=os.cpu_count() or 1)
+    scratch_bytes = loaded.scratch_bytes(kernel, _encoded(attributes), threads=os.cpu_count() or 1)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
     squeezed = [jax.eval_shape(_squeeze, result) for result in results]
-    handler = jax.ffi.ffi_call(f"jaxact_{kernel}", [*squeezed, *scratch])
-    digest = library.source_digest()
-    outputs = handler(*map(_squeeze, operands), kernel=kernel, digest=digest, **encoded)
+    outputs = _custom_call(lowered_primitive.get()).bind(
+        *map(_squeeze, operands),
+        kernel=kernel,
+        results=tuple(ShapeDtypeStruct(y.shape, y.dtype) for y in (*squeezed, *scratch)),
+        attributes=_Attributes(attributes),
+    )
     return [y.reshape(result.shape) for y, result in zip(outputs, results, strict=False)]
+
+
+class _Attributes(dict[str, Attribute]):
+    """A primitive's parameter must have a hash."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)  # Unlike `==`, it tells 0.0 from -0.0 and from 0.
+
+
+def _encoded(attributes: Mapping[str, Attribute]) -> library.Attributes:
+    return {
+        name: np.float64(value) if isinstance(value, float) else np.array(value, np.int64, ndmin=1)
+        for name, value in attributes.items()
+    }
+
+
+@functools.cache
+def _custom_call(name: str) -> Primitive:
+    """`jax.ffi.ffi_call` under another name. The profiler shows a call as its primitive's name."""
+
+    def types(*operands: ShapedArray, results: Sequence[ShapeDtypeStruct], **_: object) -> object:
+        return [ShapedArray(y.shape, y.dtype) for y in results]
+
+    def lower(ctx: Any, *values: Any, kernel: str, attributes: _Attributes, **_: object) -> Any:
+        given = {"kernel": kernel, "digest": library.source_digest(), **_encoded(attributes)}
+        return jax.ffi.ffi_lowering(f"jaxact_{kernel}")(ctx, *values, **given)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(types)
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    mlir.register_lowering(primitive, lower)
+    return primitive
 
 
 def _squeeze(x: Array) -> Array:

@@ -3,6 +3,7 @@
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._pooling import (
     gathers,
+    inline,
     lazy_rescue,
     mirrored,
     native,
@@ -15,6 +16,7 @@ SUM = [
     *native.SUM,
     lazy_rescue.SUM,
     one_pass.SUM,
+    inline.SUM,
     Candidate("portable", portable.sum_pool),
 ]
 SUM_GRADIENT = [
@@ -22,6 +24,7 @@ SUM_GRADIENT = [
     unrolled.row_by_row(portable.sum_pool_gradient),
     mirrored.SUM_GRADIENT,
     unrolled.whole_window(portable.sum_pool_gradient),
+    inline.SUM_GRADIENT,
     Candidate("portable", portable.sum_pool_gradient),
 ]
 
@@ -35,17 +38,19 @@ ARGMAX = [
     unrolled.whole_window(portable.argmax),
     Candidate("portable", portable.argmax),
 ]
-MAX_TANGENT = [
+_MAX_TANGENT = [
     unrolled.row_by_row(portable.max_pool_tangent),
     unrolled.whole_window(portable.max_pool_tangent),
     Candidate("portable", portable.max_pool_tangent),
 ]
-MAX_GRADIENT = [
+_MAX_GRADIENT = [
     *native.MAX_GRADIENT,
     unrolled.row_by_row(portable.max_pool_gradient),
     unrolled.whole_window(portable.max_pool_gradient),
     Candidate("portable", portable.max_pool_gradient),
 ]
+MAX_TANGENT = list(map(inline.without_input, _MAX_TANGENT))
+MAX_GRADIENT = [inline.MAX_GRADIENT, *map(inline.without_input, _MAX_GRADIENT)]
 
 LP = [
     unrolled.small_window(portable.lp_pool),

@@ -40,7 +40,7 @@ def _lowest(dtype: np.dtype) -> float:
     return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf
 
 
-def _reduce_windows(
+def reduce_windows(
     x: Array, identity: float, combine: Callable[[Array, Array], Array], geometry: Geometry
 ) -> Array:
     def full(values: tuple[_Entry, ...], neutral: _Entry) -> tuple[_Entry, ...]:
@@ -76,7 +76,7 @@ def window_sums(x: Array, geometry: Geometry) -> Array:
         shape, axes = _tiles(x.shape, geometry)
         return x.reshape(shape).sum(axes)
     if geometry.taps <= LONGEST_RUN:
-        return _reduce_windows(x, 0, lax.add, geometry)
+        return reduce_windows(x, 0, lax.add, geometry)
     for axis in geometry.axes:
         x = _sums_along(x, axis, geometry.spatial(x.shape))
     return x
@@ -88,7 +88,7 @@ def _sums_along(x: Array, axis: WindowAxis, sizes: Shape) -> Array:
     axes[axis.dimension + 1] = axis
     geometry = Geometry.of_axes(axes)
     if axis.window <= LONGEST_RUN:
-        return _reduce_windows(x, 0, lax.add, geometry)
+        return reduce_windows(x, 0, lax.add, geometry)
     zeros = jnp.zeros(geometry.output_shape(x.shape), x.dtype)
     return sum_taps(lambda _, value: value, zeros, [Padded(x, 0)], [], geometry, rolled)
 
@@ -137,7 +137,7 @@ def max_pool(x: Array, *, geometry: Geometry) -> Array:
         return argmax(x, geometry=geometry)[0]
     if is_float8(x.dtype):  # It may have no -inf to start from.
         return max_pool(widen(x), geometry=geometry).astype(x.dtype)
-    return _reduce_windows(x, _lowest(x.dtype), lax.max, geometry)
+    return reduce_windows(x, _lowest(x.dtype), lax.max, geometry)
 
 
 def flatten_space(x: Array, rank: int) -> Array:
@@ -217,10 +217,10 @@ def lp_pool(x: Array, *, geometry: Geometry, p: float, unroll: Unroll = rolled) 
     scale = jnp.where((scale > 0) & (scale < np.inf), scale, 1)
 
     def term(_: Index, value: Array, scale: Array) -> Array:
-        return _abs_power(value / scale, p)
+        return abs_power(value / scale, p)
 
     total = sum_taps(term, jnp.zeros_like(scale), [Padded(wide, 0)], [scale], geometry, unroll)
-    return (scale * _abs_power(total, 1 / p)).astype(x.dtype)
+    return (scale * abs_power(total, 1 / p)).astype(x.dtype)
 
 
 def _lp_slope(x: Array, y: Array, p: float) -> Array:
@@ -230,7 +230,7 @@ def _lp_slope(x: Array, y: Array, p: float) -> Array:
     ratio = jnp.where(jnp.abs(ratio) > 1, jnp.sign(ratio), ratio)
     if _is_multiplied_out(p) and p % 2 == 0:
         return lax.integer_pow(ratio, int(p) - 1)
-    return jnp.sign(ratio) * _abs_power(ratio, p - 1)
+    return jnp.sign(ratio) * abs_power(ratio, p - 1)
 
 
 def lp_pool_tangent(
@@ -260,9 +260,9 @@ def _is_multiplied_out(p: float) -> bool:
     return p.is_integer() and p <= _LARGEST_PRODUCT
 
 
-def _abs_power(x: Array, p: float) -> Array:
+def abs_power(x: Array, p: float) -> Array:
     if _is_multiplied_out(p) and p % 2 == 0:
         return lax.integer_pow(x, int(p))
-    size = jnp.where(x == 0, 1, jnp.abs(x))
+    size = jnp.where(x == 0, 1.0, jnp.abs(x))
     power = size ** int(p) if _is_multiplied_out(p) else jnp.sqrt(size) if p == 0.5 else size**p
-    return jnp.where(x == 0, 0, power)
+    return jnp.where(x == 0, 0.0, power)

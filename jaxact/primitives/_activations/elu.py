@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxact._sparse import is_sparse
-from jaxact.lowering._activations import half
+from jaxact.lowering._activations import half, inline
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_most,
@@ -52,6 +52,7 @@ _ELU = Elementwise(
         value=_elu,
         slope=_elu_slope,
         curvature=_elu_curvature,
+        inline=inline.elu,
         gpu_half=Formulas(_half_elu, _half_elu_slope),
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
@@ -90,6 +91,7 @@ _SELU = Elementwise(
         value=_selu,
         slope=lambda x: jnp.where(x > 0, _SELU_SCALE, _SELU_LEFT_SCALE * _left_exp(x).value),
         curvature=lambda x: _elu_curvature(x, _SELU_LEFT_SCALE),
+        inline=lambda x: _SELU_SCALE * inline.elu(x, _SELU_LEFT_SCALE / _SELU_SCALE),
         gpu_half=Formulas(
             lambda x: _half_elu(x, _SELU_LEFT_SCALE, _SELU_SCALE),
             lambda x: _half_elu_slope(x, _SELU_LEFT_SCALE, _SELU_SCALE),
@@ -132,6 +134,7 @@ _CELU = Elementwise(
         value=_celu,
         slope=lambda x, alpha: jnp.where(x > 0, 1, _celu_exp(x, alpha).value),
         curvature=lambda x, alpha: jnp.where(x > 0, 0, _celu_exp(x, alpha).value / alpha),
+        inline=lambda x, alpha: inline.elu(x, alpha, alpha),
         gpu_half=Formulas(
             lambda x, alpha: jnp.where(x > 0, x, alpha * half.expm1(x / alpha)),
             lambda x, alpha: jnp.where(x > 0, 1, jnp.exp(x / alpha)),

@@ -172,6 +172,7 @@ _GELU = Elementwise(
         value=_by_form(_gelu_tanh, _gelu_erf),
         slope=_by_form(_gelu_tanh_slope, _gelu_erf_slope),
         curvature=_by_form(_gelu_tanh_curvature, _gelu_erf_curvature),
+        inline=jax.nn.gelu,
         gpu=Formulas(
             _by_form(_gpu_gelu_tanh, partial(_gelu_erf, divide=unfused.quotient)),
             _by_form(_gpu_gelu_tanh_slope, _gelu_erf_slope),

@@ -1,14 +1,13 @@
 """The gated linear unit, which is no primitive of its own: XLA fuses its product with sigmoid."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxact.primitives._activations.registry import register
 from jaxact.primitives._activations.sigmoid import sigmoid
 from jaxact.primitives._core.arguments import Operand, as_array, as_float, is_ready
+from jaxact.primitives._core.derivatives import recomputed
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.shapes._core.arguments import axis_from_end, integer
 from jaxact.shapes._core.dtypes import accumulator_type
@@ -25,7 +24,7 @@ def glu(x: Operand, axis: int = -1) -> Array:
     return _glu(x, axis if type(axis) is int else integer("glu", "axis", axis))
 
 
-@partial(jax.jit, static_argnames="axis")
+@jitted("axis")
 @accepts_reduced("glu")
 def _glu(x: Array, axis: int) -> Array:
     x = as_float("glu", x)
@@ -35,8 +34,8 @@ def _glu(x: Array, axis: int) -> Array:
             f"{x.shape[axis]} (x has shape {x.shape})."
         )
 
-    # The checkpoint keeps x for the backward pass, instead of both halves and the gate.
-    @partial(jax.checkpoint, prevent_cse=False)
+    # The backward pass keeps x, instead of both halves and the gate.
+    @recomputed
     def gated(x: Array) -> Array:
         wide = accumulator_type(x.dtype)
         if wide != x.dtype:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact.lowering._activations import inline
 from jaxact.lowering._activations.arithmetic import at_least, clamp, step
 from jaxact.lowering._activations.declaration import Activation, Length
 from jaxact.primitives._activations.operators import Elementwise
@@ -19,6 +20,7 @@ _HARD_SIGMOID = Elementwise(
         value=_hard_sigmoid,
         slope=lambda x: step(jnp.abs(x) < 3, x, 1 / 6),
         curvature=None,
+        inline=inline.hard_sigmoid,
         native=True,
         length=Length.SHORT,
         replaces="hard_sigmoid",
@@ -42,6 +44,7 @@ _HARD_SWISH = Elementwise(
         value=lambda x: at_least(x, -3) * _hard_sigmoid(x),
         slope=lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 1.5) * (1 / 3))),
         curvature=lambda x: jnp.where(jnp.isnan(x), x, step(jnp.abs(x) < 3, x, 1 / 3)),
+        inline=lambda x: x * inline.hard_sigmoid(x),
         keeps_zero=True,
         aliases=("hard_silu",),
         native=True,
@@ -69,6 +72,7 @@ _HARD_TANH = Elementwise(
         value=lambda x: clamp(x, -1, 1),
         slope=lambda x: step(~(jnp.abs(x) > 1), x),
         curvature=None,
+        inline=lambda x: jnp.where(x < -1, -1.0, jnp.where(x > 1, 1.0, x)),
         keeps_zero=True,
         limits=(-1, 1),
         native=True,

@@ -25,10 +25,11 @@ from jaxact.primitives._core import avals
 from jaxact.primitives._core.arguments import Operand, as_array, as_float, is_ready
 from jaxact.primitives._core.derivatives import formula_tangents, total
 from jaxact.primitives._core.operator import define
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _activations as shapes
-from jaxact.shapes._core.axes import ShapeRule
+from jaxact.shapes._core.axes import ShapeRule, all_axes
 from jaxact.shapes._core.dtypes import accumulator_type, float_type
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.sizes import Shape
@@ -53,6 +54,8 @@ class Elementwise:
             candidates=candidates.for_formula(activation, portable.value),
             jvp=self._value_jvp,
             batched=(0,),
+            inline=partial(portable.inline, activation),
+            splits=all_axes,
         )
         self._gradient = define(
             f"{self._name}_grad",
@@ -61,6 +64,7 @@ class Elementwise:
             jvp=self._gradient_jvp,
             transpose=self._gradient_transpose,
             batched=(0, 1),
+            splits=all_axes,
         )
 
         def apply(x: Array, parameter: Array | None = None, **options: object) -> Array:
@@ -71,7 +75,7 @@ class Elementwise:
 
         apply.__name__ = apply.__qualname__ = self._name
         apply = accepts_reduced(self._name, as_they_are=["parameter"])(apply)
-        self._apply = jax.jit(apply, static_argnames=activation.options)
+        self._apply = jitted(*activation.options)(apply)
 
     def public(self, function: _Function) -> _Function:
         """Marks the public function, for `activation`, `accelerate` and `grad_num_inputs`."""

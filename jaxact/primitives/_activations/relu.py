@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact.lowering._activations import inline
 from jaxact.lowering._activations.arithmetic import at_most, step
 from jaxact.lowering._activations.declaration import Activation, Length, Parameter
 from jaxact.primitives._activations.operators import Elementwise
@@ -21,6 +22,7 @@ _RELU = Elementwise(
         value=_relu,
         slope=lambda x: step(x > 0, x),
         curvature=None,
+        inline=lambda x: jnp.where(x <= 0, jnp.zeros_like(x), x),
         keeps_zero=True,
         keeps_integers=True,
         slope_from_output=True,
@@ -48,6 +50,7 @@ _RELU6 = Elementwise(
         value=lambda x: at_most(_relu(x), 6),
         slope=lambda x: step((x > 0) & (x < 6), x),
         curvature=None,
+        inline=lambda x: inline.between(x, 0, 6),
         keeps_zero=True,
         keeps_integers=True,
         limits=(0, 6),
@@ -82,6 +85,7 @@ _LEAKY_RELU = Elementwise(
         value=_leaky_relu,
         slope=lambda x, alpha: jnp.where(x >= 0, jnp.ones_like(x), alpha),
         curvature=None,
+        inline=lambda x, alpha: jnp.where(x >= 0, x, alpha * x),
         parameter=Parameter("negative_slope", 0.01),
         keeps_zero=True,
         native=True,

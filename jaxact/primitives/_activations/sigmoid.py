@@ -1,7 +1,7 @@
 """The logistic function."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxact.lowering._activations import unfused
 from jaxact.lowering._activations.arithmetic import (
@@ -56,6 +56,7 @@ _SIGMOID = Elementwise(
         value=logistic,
         slope=logistic_slope,
         curvature=_logistic_curvature,
+        inline=lax.logistic,
         gpu=Formulas(slope=_gpu_logistic_slope),
         gpu_half=Formulas(half_logistic, _half_logistic_slope),
         native=True,

@@ -1,9 +1,9 @@
 """silu and mish: x times a gate that is made from exp(-x)."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxact.lowering._activations import half, unfused
+from jaxact.lowering._activations import half, inline, unfused
 from jaxact.lowering._activations.arithmetic import (
     Exp,
     at_least,
@@ -68,6 +68,7 @@ _SILU = Elementwise(
         value=_silu,
         slope=_silu_slope,
         curvature=_silu_curvature,
+        inline=lambda x: x * lax.logistic(x),
         gpu=Formulas(value=lambda x: unfused.Gate.of(exp(-x)).apply(x)),
         gpu_half=Formulas(_half_silu, _half_silu_slope),
         keeps_zero=True,
@@ -147,6 +148,7 @@ _MISH = Elementwise(
         value=_mish,
         slope=_mish_slope,
         curvature=_mish_curvature,
+        inline=lambda x: x * jnp.tanh(inline.softrelu(x)),
         gpu=Formulas(value=_gpu_mish),
         gpu_half=Formulas(_half_mish, lambda x: _mish_slope_from(*_half_mish_argument(x))),
         keeps_zero=True,

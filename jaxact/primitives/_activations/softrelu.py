@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._activations import coefficients, half, unfused
+from jaxact.lowering._activations import coefficients, half, inline, unfused
 from jaxact.lowering._activations.arithmetic import (
     at_least,
     at_most,
@@ -36,6 +36,7 @@ _SOFTRELU = Elementwise(
         value=_softrelu,
         slope=logistic,
         curvature=logistic_slope,
+        inline=inline.softrelu,
         gpu=Formulas(value=lambda x: jnp.maximum(x, 0) + unfused.softrelu_tail(x)),
         gpu_half=Formulas(lambda x: jnp.maximum(x, 0) + _half_tail(x), half_logistic),
         native=True,
@@ -63,6 +64,7 @@ _LOG_SIGMOID = Elementwise(
         value=lambda x: -_softrelu(-x),
         slope=lambda x: logistic(-x),
         curvature=lambda x: -logistic_slope(x),
+        inline=lambda x: -inline.softrelu(-x),
         gpu=Formulas(value=lambda x: jnp.minimum(x, 0) - unfused.softrelu_tail(x)),
         gpu_half=Formulas(lambda x: jnp.minimum(x, 0) - _half_tail(x), lambda x: half_logistic(-x)),
         native=True,
@@ -108,6 +110,7 @@ _SOFTRELU_INVERSE = Elementwise(
         value=_inverse,
         slope=_inverse_slope,
         curvature=_inverse_curvature,
+        inline=lambda y: y + jnp.log(-jnp.expm1(-y)),
     )
 )
 
@@ -171,6 +174,7 @@ _LOG_SOFTRELU = Elementwise(
         value=_log_softrelu,
         slope=_log_softrelu_slope,
         curvature=_log_softrelu_curvature,
+        inline=inline.log_softrelu,
     )
 )
 

@@ -38,6 +38,7 @@ _SOFTSIGN = Elementwise(
         value=_softsign,
         slope=_softsign_slope,
         curvature=_softsign_curvature,
+        inline=lambda x: x / (1 + jnp.abs(x)),
         gpu=Formulas(value=_gpu_softsign),
         gpu_half=Formulas(value=_softsign),
         keeps_zero=True,

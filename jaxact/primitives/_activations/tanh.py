@@ -69,6 +69,7 @@ _TANH = Elementwise(
         value=_tanh,
         slope=_tanh_slope,
         curvature=_tanh_curvature,
+        inline=jnp.tanh,
         gpu=Formulas(partial(_tanh, divide=unfused.quotient), _gpu_tanh_slope),
         gpu_half=Formulas(jnp.tanh, _half_tanh_slope),
         keeps_zero=True,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from jaxact.primitives._core.arguments import (
     as_indices,
 )
 from jaxact.primitives._core.avals import weak_like
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.shapes._attention import Options, check_heads, scores_shape
 from jaxact.shapes._core.arguments import flag, integer, is_sequence, real
@@ -105,7 +105,7 @@ def _read_scale(scale: float | Array | None, query: Array) -> tuple[float, Array
     return known, None
 
 
-@partial(jax.jit, static_argnames="options")
+@jitted("options")
 @accepts_reduced(_NAME, as_they_are=["bias"], like_data=False)
 def _attention(
     query: Array,

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jaxact.lowering._attention import candidates
+from jaxact.lowering._attention import candidates, inline
 from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._softmax.operators import softmax
 from jaxact.shapes import _attention as shapes
@@ -19,4 +19,6 @@ attention = FusedOperator(
     gradient=candidates.gradient(_softmax),
     batched=(0, 1, 2),
     linear=(2,),
+    inline=inline.attention,
+    splits=shapes.examples_and_heads,
 )

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxact import _compat
-from jaxact.lowering._core.dispatch import GPU, Candidate
-from jaxact.lowering._core.setting import current_setting, use_setting
+from jaxact.lowering._core.dispatch import GPU, Candidate, Formula
+from jaxact.lowering._core.setting import current_setting, is_inline, use_setting
 from jaxact.primitives._core import avals
 from jaxact.primitives._core.operator import Batched, Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
-from jaxact.shapes._core.axes import ShapeRule
+from jaxact.shapes._core.axes import ShapeRule, SplitRule
 from jaxact.shapes._core.dtypes import accumulator_type
 
 _Results = TypeVar("_Results")
@@ -94,15 +94,19 @@ class LinearMap(NamedTuple):
     name: str
     shape_rule: ShapeRule
     candidates: Sequence[Candidate]
+    inline: Formula | None = None
 
 
 def define_pair(
-    first: LinearMap, second: LinearMap, batched: Batched | None = None
+    first: LinearMap,
+    second: LinearMap,
+    batched: Batched | None = None,
+    splits: SplitRule | None = None,
 ) -> tuple[Operator, Operator]:
     """Builds two primitives that are each other's transpose.
 
     They take the same parameters and the same further operands. Derivatives by those, which only
-    higher orders need, come from the last of their candidates. `batched` is that of `define`.
+    higher orders need, come from the last of their candidates. The other arguments are `define`'s.
     """
 
     def build(own: LinearMap, other: LinearMap) -> Operator:
@@ -121,6 +125,8 @@ def define_pair(
             jvp=jvp,
             transpose=transpose,
             batched=batched,
+            inline=own.inline,
+            splits=splits,
         )
 
     built: dict[str, Operator] = {
@@ -143,6 +149,11 @@ def _linear_map_jvp(
     return result, total(linear, curved)
 
 
+def recomputed(fn: Callable[..., _Results]) -> Callable[..., _Results]:
+    """`fn`, whose backward pass keeps only its operands. Inline, it is just `fn`."""
+    return fn if is_inline() else jax.checkpoint(fn, prevent_cse=False)
+
+
 def rounded_once(
     fn: Callable[..., _Results], x: Array, *rest: object, recompute_on_gpu: bool = False
 ) -> _Results:
@@ -158,12 +169,15 @@ def rounded_once(
     if wide == x.dtype:
         return fn(x, *rest)
 
-    @partial(jax.checkpoint, prevent_cse=False)
+    @recomputed
     def widened(x: Array, *rest: object) -> _Results:
         # A rule is traced later, and maybe outside the caller's context.
         with use_setting(setting):
             (y, *others), tree = jax.tree.flatten(fn(jnp.astype(x, wide), *rest))
         return jax.tree.unflatten(tree, [y.astype(x.dtype), *others])
+
+    if is_inline():
+        return widened(x, *rest)
 
     def apart(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[_Results, _Results]:
         x, *rest = primals
@@ -176,11 +190,16 @@ def rounded_once(
     return call(x, *rest)
 
 
-@jax.custom_jvp
 def moving_zeros(x: Array) -> Array:
-    """Zeros with the tangent of x. Where JAX drops the rule, the body has it for finite entries."""
+    """Zeros with the tangent of x."""
+    return _finite_moving_zeros(x) if is_inline() else _moving_zeros(x)
+
+
+def _finite_moving_zeros(x: Array) -> Array:
+    """Where JAX drops the rule, the body still has it for finite entries."""
     finite = jnp.where(jnp.isfinite(x), x, 0)
     return finite - lax.stop_gradient(finite)
 
 
-moving_zeros.defjvps(lambda tangent, *_: tangent)
+_moving_zeros = jax.custom_jvp(_finite_moving_zeros)
+_moving_zeros.defjvps(lambda tangent, *_: tangent)

@@ -26,7 +26,7 @@ from jaxact.lowering._core.dispatch import Candidate, Formula
 from jaxact.primitives._core.derivatives import along, formula_tangents, moving, total
 from jaxact.primitives._core.operator import define
 from jaxact.primitives._core.vmaps import Linear, Tangents
-from jaxact.shapes._core.axes import Abstract, alike
+from jaxact.shapes._core.axes import Abstract, Axis, SplitRule, alike
 from jaxact.shapes._core.operands import Arity, arity_of, expect
 
 
@@ -51,6 +51,8 @@ class FusedOperator:
       gradient: candidates `(dy, *operands, *saved, wanted, **params) -> cotangents`.
       batched: the operands that may have any leading axes, which they share with the results.
       linear: those in which y is linear, so that `jax.linear_transpose` takes it as it is.
+      inline: `(*operands, **params) -> y` for `implementation("inline")`, if not the decomposition.
+      splits: the axes along which the operands may be split, as for `define`.
     """
 
     def __init__(
@@ -65,6 +67,8 @@ class FusedOperator:
         gradient: Sequence[Candidate] = (),
         batched: Collection[int] = (0,),
         linear: Collection[int] = (),
+        inline: Formula | None = None,
+        splits: SplitRule = lambda *_, **__: (),
     ) -> None:
         arity = arity_of(shape_rule)
         assert arity is not None, "The shape rule must name its operands."
@@ -74,6 +78,7 @@ class FusedOperator:
         self._saved = tuple(saved)
         self._batched = batched
         self._linear = linear
+        self._splits = splits
         self._value = define(
             name,
             shape_rule=self._value_shape,
@@ -81,6 +86,8 @@ class FusedOperator:
             jvp=self._value_jvp,
             transpose=self._value_transpose,
             batched=batched,
+            inline=inline and (lambda *operands, save, **params: [inline(*operands, **params)]),
+            splits=lambda *operands, save, **params: splits(*operands, **params),
             multiple_results=True,
         )
         self.primitive = self._value.primitive
@@ -100,6 +107,7 @@ class FusedOperator:
             jvp=self._gradient_jvp,
             transpose=self._gradient_transpose,
             batched=self._gradient_batched,
+            splits=self._gradient_splits,
             multiple_results=True,
         )
 
@@ -252,6 +260,21 @@ class FusedOperator:
         if any(i not in self._batched for i in wanted):  # That cotangent is summed over the batch.
             return []
         return [0, *self._batched_point(self._split(range(count), 1))]
+
+    def _gradient_splits(self, *arrays: Abstract, wanted: object, **params: object) -> list[Axis]:
+        """The operands' own, which dy and the saved arrays have wherever they come from them."""
+        (dy,), operands, saved = self._split(arrays, 1)
+        results = self._shape_rule(self._value.name, *operands, **params)
+        pairs = [
+            pair
+            for given, result in zip((dy, *saved), results, strict=True)
+            for pair in zip(given.axes, result.axes, strict=True)
+        ]
+        axes = []
+        for size, sources in self._splits(*operands, **params):
+            more = (own.sources for own, model in pairs if set(model.sources) & set(sources))
+            axes.append(Axis(size, sum(more, sources)))
+        return axes
 
     # What the two derivatives share.
 

@@ -10,7 +10,7 @@ Besides its own parameters, every primitive has two that its rules and candidate
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,19 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxact import _compat
 from jaxact.lowering._core import dispatch, loops
-from jaxact.lowering._core.dispatch import Candidate, Target
-from jaxact.lowering._core.setting import Setting, current_setting, use_setting
+from jaxact.lowering._core.dispatch import Candidate, Choice, Formula, Target
+from jaxact.lowering._core.setting import (
+    Setting,
+    current_setting,
+    is_inline,
+    lowered_primitive,
+    use_setting,
+)
 from jaxact.primitives._core import avals, reduced
+from jaxact.primitives._core.shards import Merge, Shards
 from jaxact.primitives._core.vmaps import Linear, Tangents, Vmaps
 from jaxact.shapes._core.arguments import checked_shape
-from jaxact.shapes._core.axes import Abstract, ShapeRule
+from jaxact.shapes._core.axes import Abstract, ShapeRule, SplitRule
 from jaxact.shapes._core.operands import arity_of
 from jaxact.shapes._core.sizes import is_empty
 
@@ -52,6 +59,9 @@ def define(
     transpose: TransposeRule | None = None,
     batched: Batched | None = None,
     multiple_results: bool = False,
+    inline: Formula | None = None,
+    splits: SplitRule | None = None,
+    merge: Merge | None = None,
 ) -> "Operator":
     """Builds the primitive `jaxact_<name>`.
 
@@ -63,8 +73,23 @@ def define(
       transpose: gets `ad.UndefinedPrimal` for the operands in which the primitive is linear.
       batched: the operands that may have any leading axes, which they share with the results.
         The default is all of them.
+      inline: what a call traces to under `implementation("inline")`, if not its last candidate.
+        JAX's own derivatives of it must be right.
+      splits: gives the axes along which a kernel may run on each device's shard.
+      merge: joins the devices' results along such an axis that a result lacks, if not by a sum.
     """
-    operator = Operator(name, shape_rule, candidates, jvp, transpose, batched, multiple_results)
+    operator = Operator(
+        name,
+        shape_rule,
+        candidates,
+        jvp,
+        transpose,
+        batched,
+        multiple_results,
+        inline,
+        splits,
+        merge,
+    )
     primitive = operator.primitive
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(operator._abstract_eval)
@@ -80,6 +105,16 @@ def define(
     return operator
 
 
+class Plan(NamedTuple):
+    """The candidate for a call and what it was asked about, which with `shards` is one shard."""
+
+    target: Target
+    operands: Sequence[ShapedArray]
+    params: Mapping[str, Any]
+    choice: Choice
+    shards: Shards | None = None
+
+
 class Operator:
     """A primitive with its rules. Call it to apply it with its `custom_jvp` rule."""
 
@@ -92,6 +127,9 @@ class Operator:
         transpose: TransposeRule | None,
         batched: Batched | None,
         multiple_results: bool,
+        inline: Formula | None,
+        splits: SplitRule | None,
+        merge: Merge | None,
     ) -> None:
         self.name = name
         self.primitive = Primitive(f"jaxact_{name}")
@@ -101,8 +139,12 @@ class Operator:
         self._jvp_rule: JvpRule = jvp or self._linear_jvp
         self._transpose_rule = transpose
         self._batched = batched
+        self._inline = inline or candidates[-1].run
+        self._splits, self._merge = splits, merge
 
     def __call__(self, *operands: Array, **params: Any) -> Results:
+        if is_inline():
+            return self._inlined(*operands, **params)
         params = {"setting": current_setting(), "vmaps": Vmaps(), **params}
         call = jax.custom_jvp(partial(self.primitive.bind, **params))
         call.defjvp(partial(self._jvp, SymbolicZero, **params), symbolic_zeros=True)
@@ -110,6 +152,8 @@ class Operator:
 
     def bind(self, *operands: Array, **params: object) -> Results:
         """Applies the bare primitive, as derivative rules do on tangents and cotangents."""
+        if is_inline() and "setting" not in params:
+            return self._inlined(*operands, **params)
         params = {"setting": current_setting(), "vmaps": Vmaps(), **params}
         return self.primitive.bind(*avals.vary_together(*operands), **params)
 
@@ -122,7 +166,70 @@ class Operator:
             with use_setting(setting):
                 return self._as_list(candidate.run(*operands, **params))
 
-        return vmaps.map_function(example)
+        def run(*operands: Array) -> list[Array]:
+            token = lowered_primitive.set(self.primitive.name)
+            try:
+                return vmaps.map_function(example)(*operands)
+            finally:
+                lowered_primitive.reset(token)
+
+        return run
+
+    def plan(
+        self,
+        target: Target,
+        operands: Sequence[ShapedArray],
+        vmaps: Vmaps,
+        params: Mapping[str, Any],
+    ) -> "Plan":
+        """How a call runs. Both the lowering and `explain` ask this."""
+
+        def results_of(operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> list[Any]:
+            results = self._abstract_eval(*operands, setting=target.setting, vmaps=vmaps, **params)
+            return self._as_list(results)
+
+        def plan_for(target: Target, operands: Sequence[ShapedArray], params: Any) -> Plan:
+            target = target._replace(examples=vmaps.count(operands))
+            choice = dispatch.choose(self.candidates, target, vmaps.examples(operands), params)
+            return Plan(target, operands, params, choice)
+
+        meshes = [x.sharding.mesh for x in operands if not x.sharding.mesh.empty]
+        explicit = any(mesh.are_all_axes_explicit for mesh in meshes)
+        whole = plan_for(target._replace(explicit=explicit), operands, params)
+        may_call_kernels = target.platform in dispatch.CPU and not target.exported
+        may_call_kernels &= target.setting.implementation == "auto"
+        if not (target.partitioned and may_call_kernels and self._splits):
+            return whole
+        axes = [*vmaps.axes(operands), *self._splits(*vmaps.examples(operands), **params)]
+        if (shards := Shards.of(operands, results_of(operands, params), axes)) is None:
+            return whole
+        local, local_params = shards.local(operands), shards.local_params(params)
+        if not shards.gives(results_of(local, local_params)):
+            return whole
+        own = plan_for(target._replace(partitioned=False), local, local_params)
+        if own.choice.candidate.native or own.choice.candidate.composite:
+            return own._replace(shards=shards)
+        # The shards' reasons against the kernels are the true ones.
+        kernels = [refusal for refusal in own.choice.refusals if refusal.candidate.native]
+        others = [refusal for refusal in whole.choice.refusals if not refusal.candidate.native]
+        return whole._replace(choice=whole.choice._replace(refusals=[*kernels, *others]))
+
+    def _inlined(self, *operands: Array, **params: Any) -> Results:
+        operands = tuple(avals.vary_together(*operands))
+        types = list(map(jax.typeof, operands))
+        results = self._as_list(
+            self._abstract_eval(*types, setting=current_setting(), vmaps=Vmaps(), **params)
+        )
+        formula = self.candidates[-1].run if any(is_empty(x.shape) for x in types) else self._inline
+
+        def compute(*operands: Array) -> Sequence[Array]:
+            if all(is_empty(y.shape) for y in results):
+                return [jnp.zeros(y.shape, y.dtype) for y in results]
+            return self._as_list(formula(*operands, **params))
+
+        is_sharded = any(any(_compat.partitions(x)) for x in types)
+        run = avals.ignoring_explicit_axes(compute, results) if is_sharded else compute
+        return self._from_list(list(map(avals.conform, run(*operands), results)))
 
     def _as_list(self, results: Results) -> list[Any]:
         return list(results) if self.primitive.multiple_results else [results]
@@ -156,22 +263,25 @@ class Operator:
     ) -> Sequence[mlir.ir.Value]:
         operands, results = _compat.lowered_avals(ctx)
         target = Target(
-            platform,
-            setting,
-            partitioned=_compat.is_partitioned(ctx),
-            exported=_compat.is_export(ctx),
-            examples=vmaps.count(operands),
+            platform, setting, _compat.is_partitioned(ctx), exported=_compat.is_export(ctx)
         )
-        candidate, _ = dispatch.choose(self.candidates, target, vmaps.examples(operands), params)
-        computation = self.computation(candidate, setting, vmaps, params)
+        plan = self.plan(target, operands, vmaps, params)
+        computation = self.computation(plan.choice.candidate, setting, vmaps, plan.params)
 
         def compute(*arrays: Array) -> list[Array]:
             if all(is_empty(result.shape) for result in results):
                 return [jnp.zeros(result.shape, result.dtype) for result in results]
-            with loops.partitioned(target.partitioned):
+            with loops.partitioned(plan.target.partitioned):
                 return computation(*arrays)
 
-        lower = mlir.lower_fun(avals.ignoring_explicit_axes(compute, results))
+        def merge(results: Sequence[Array], arrays: Sequence[Array], axes: object) -> Any:
+            assert self._merge is not None
+            return self._merge(results, arrays, axes, **params)
+
+        if plan.shards is None:
+            lower = mlir.lower_fun(avals.ignoring_explicit_axes(compute, results))
+        else:
+            lower = mlir.lower_fun(plan.shards.map(compute, self._merge and merge))
         return lower(ctx.replace(avals_in=list(map(_compat.unvarying, operands))), *values)
 
     def _batch(

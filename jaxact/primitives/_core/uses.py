@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxact import _compat
 from jaxact.lowering._core.dispatch import Choice, Target, choose
 from jaxact.lowering._core.setting import Setting
-from jaxact.primitives._core.operator import OPERATORS, Operator
+from jaxact.primitives._core.operator import OPERATORS, Operator, Plan
 from jaxact.primitives._core.vmaps import Vmaps
 from jaxact.shapes._core.axes import Abstract
 
@@ -31,25 +31,33 @@ class Use(NamedTuple):
 
 class Lowered(NamedTuple):
     use: Use
-    target: Target
-    choice: Choice
+    plan: Plan
+
+    @property
+    def target(self) -> Target:
+        return self.plan.target
+
+    @property
+    def choice(self) -> Choice:
+        return self.plan.choice
 
     def forms(self) -> list[str]:
         """The names of all the candidates that could take the call."""
         use, setting = self.use, self.target.setting
+        examples = use.vmaps.examples(self.plan.operands)
 
         def takes(name: str) -> bool:
             target = self.target._replace(setting=setting._replace(form=name))
-            choice = choose(use.operator.candidates, target, use.examples, use.params)
+            choice = choose(use.operator.candidates, target, examples, self.plan.params)
             return choice.candidate.name == name
 
         return list(filter(takes, dict.fromkeys(c.name for c in use.operator.candidates)))
 
     def trace(self) -> core.ClosedJaxpr:
         """The program of the chosen candidate."""
-        use = self.use
-        run = use.operator.computation(self.choice.candidate, use.setting, use.vmaps, use.params)
-        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in use.operands))
+        use, plan = self
+        run = use.operator.computation(plan.choice.candidate, use.setting, use.vmaps, plan.params)
+        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.operands))
 
 
 def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:
@@ -75,9 +83,9 @@ def lowerings_of(
 ) -> Iterator[Lowered]:
     """The use with its choice and, if that is a decomposition, the uses in that with theirs."""
     partitioned = partitioned and not use.operands[0].sharding.mesh.are_all_axes_manual
-    target = Target(platform, use.setting, partitioned, exported, use.vmaps.count(use.operands))
-    choice = choose(use.operator.candidates, target, use.examples, use.params)
-    yield (lowered := Lowered(use, target, choice))
-    if choice.candidate.composite:
-        inner = lowered.trace().jaxpr
+    target = Target(platform, use.setting, partitioned, exported)
+    plan = use.operator.plan(target, use.operands, use.vmaps, use.params)
+    yield (lowered := Lowered(use, plan))
+    if plan.choice.candidate.composite:
+        inner, partitioned = lowered.trace().jaxpr, plan.target.partitioned
         yield from lowerings_in(inner, platform, partitioned=partitioned, exported=exported)

@@ -1,6 +1,5 @@
 """Moves data with `rank` spatial axes between its own layout and channels-last."""
 
-import jax
 from jax import Array
 
 from jaxact.lowering._layout import native, portable
@@ -16,7 +15,6 @@ def from_channels_last(x: Array, rank: int, channels_first: bool) -> Array:
 
 
 def _move(x: Array, rank: int, to_last: bool) -> Array:
-    # No kernel runs under explicit sharding.
-    if native.may_gain(x.shape) and not jax.typeof(x).sharding.mesh.explicit_axes:
+    if native.may_gain(x.shape):
         return operators.move_channels(x, rank=rank, to_last=to_last)
     return portable.move_channels(x, rank=rank, to_last=to_last)

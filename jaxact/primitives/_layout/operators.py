@@ -17,4 +17,5 @@ move_channels: Operator = define(
     shape_rule=shapes.moved_channels,
     candidates=candidates.MOVE_CHANNELS,
     transpose=_transpose,
+    splits=lambda x, **_: x.axes,
 )

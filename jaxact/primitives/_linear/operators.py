@@ -17,15 +17,15 @@ from jax.interpreters import ad
 from jaxact import _compat
 from jaxact.lowering._activations.epilogue import Following, along_axis
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._core.dispatch import Candidate
-from jaxact.lowering._linear import candidates
+from jaxact.lowering._core.dispatch import Candidate, Formula
+from jaxact.lowering._linear import candidates, inline
 from jaxact.primitives._core import reduced
 from jaxact.primitives._core.derivatives import jvp_through, total, transpose_through
 from jaxact.primitives._core.operator import Operator, TransposeRule, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.shapes import _linear as shapes
-from jaxact.shapes._core.axes import ShapeRule
+from jaxact.shapes._core.axes import ShapeRule, all_axes
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.sizes import other_axes, reduced_shape
 from jaxact.shapes._linear import Layer
@@ -43,6 +43,7 @@ _bias_grad = define(
     candidates=candidates.BIAS_GRADIENT,
     transpose=_bias_grad_transpose,
     batched=(),
+    splits=all_axes,
 )
 
 
@@ -95,6 +96,7 @@ def _in_turn(
 class _Member(NamedTuple):
     name: str
     candidates: Sequence[Candidate]
+    inline: Formula | None = None
 
 
 def _define_product(
@@ -123,6 +125,8 @@ def _define_product(
         jvp=jvp,
         transpose=any_transpose,
         batched=batched,
+        inline=member.inline,
+        splits=shapes.examples if batched else shapes.summed_examples,
     )
     return operator
 
@@ -197,13 +201,13 @@ class Products:
 
 
 dense = Products(
-    _Member("dense", candidates.DENSE),
+    _Member("dense", candidates.DENSE, inline.dense),
     _Member("dense_data_grad", candidates.DENSE_DATA_GRADIENT),
     _Member("dense_kernel_grad", candidates.DENSE_KERNEL_GRADIENT),
 )
 conv = Products(
-    _Member("conv", candidates.CONV),
-    _Member("conv_transpose", candidates.CONV_DATA_GRADIENT),
+    _Member("conv", candidates.CONV, inline.conv),
+    _Member("conv_transpose", candidates.CONV_DATA_GRADIENT, inline.conv_transpose),
     _Member("conv_kernel_grad", candidates.CONV_KERNEL_GRADIENT),
 )
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact import _sparse
+from jaxact import _compat, _sparse
 from jaxact._sparse import SparseArray
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.primitives._activations import registry
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, replicated
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._linear import operators, padding as padding_modes
@@ -52,7 +53,7 @@ class Options(NamedTuple):
 def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     # The products' transposition rules give unreduced cotangents themselves.
     reducible = accepts_reduced(name, as_they_are=["x", "kernel", "vectors"], like_data=False)
-    return lambda program: jax.jit(reducible(program), static_argnames=("options", *static))
+    return lambda program: jitted("options", *static)(reducible(program))
 
 
 def _apply(product: Operator, x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
@@ -93,8 +94,9 @@ def sparse_dense(
 def _is_planar(x: Array, options: Options) -> bool:
     """Whether it is a channels-first depthwise convolution, whose data need not be moved."""
     layer = options.layer
-    # No kernel runs under explicit sharding.
-    if not options.channels_first or jax.typeof(x).sharding.mesh.explicit_axes:
+    # Its kernels would not run on a shard of the channels or of the image.
+    image = _compat.partitions(jax.typeof(x))[layer.geometry.dimensions[0] :]
+    if not options.channels_first or any(image):
         return False
     return layer.is_depthwise and layer.out_channels == layer.groups and layer.geometry.rank < 3
 
@@ -148,7 +150,7 @@ def conv(
     return _convolve(False, x, kernel, vectors, options)
 
 
-@partial(jax.jit, static_argnames="options")
+@jitted("options")
 def conv_kernel_gradient(x: Array, dy: Array, options: Options) -> Array:
     """That of `conv`, for a kernel of the shape `layer.kernel_shape`."""
     layer, planar = options.noting_half_type().layer, _is_planar(x, options)

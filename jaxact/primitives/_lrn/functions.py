@@ -1,12 +1,10 @@
 """The public function of local response normalisation."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxact.primitives._core.arguments import Operand, as_array, as_float
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.primitives._lrn import operators
 from jaxact.shapes._core.arguments import axis_from_end, integer, real
@@ -39,7 +37,7 @@ def lrn(
     )
 
 
-@partial(jax.jit, static_argnames=("axis", "size", "alpha", "beta", "k"))
+@jitted("axis", "size", "alpha", "beta", "k")
 @accepts_reduced("lrn")
 def _lrn(x: Array, *, axis: int, size: int, alpha: float, beta: float, k: float) -> Array:
     x = jnp.moveaxis(as_float("lrn", x), axis, -1)

@@ -1,6 +1,6 @@
 """The primitives of local response normalisation, along the last axis."""
 
-from jaxact.lowering._lrn import candidates, portable
+from jaxact.lowering._lrn import candidates, inline, portable
 from jaxact.primitives._core.fused import FusedOperator
 from jaxact.shapes import _lrn as shapes
 
@@ -10,4 +10,6 @@ lrn = FusedOperator(
     shape_rule=shapes.value,
     value=candidates.VALUE,
     gradient=candidates.GRADIENT,
+    inline=inline.lrn,
+    splits=lambda x, **_: x.axes[:-1],
 )

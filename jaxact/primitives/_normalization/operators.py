@@ -22,7 +22,7 @@ from jax.interpreters import ad
 from jaxact import _compat
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._normalization import candidates
+from jaxact.lowering._normalization import candidates, devices, inline
 from jaxact.lowering._normalization.operands import BIAS, SCALE, Coefficients, Moments
 from jaxact.lowering._normalization.portable import count_entries, scale_and_shift
 from jaxact.primitives._core.derivatives import jvp_through, total
@@ -30,6 +30,7 @@ from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _normalization as shapes
+from jaxact.shapes._core.axes import all_axes, rows
 from jaxact.shapes._core.dtypes import accumulator_type
 
 
@@ -68,6 +69,9 @@ _moments: Operator = define(
     candidates=candidates.MOMENTS,
     jvp=_moments_jvp,
     batched=(0, 2),
+    inline=inline.moments,
+    splits=all_axes,
+    merge=devices.of_shards,
     multiple_results=True,
 )
 
@@ -102,7 +106,7 @@ def standardizing(
     prescale, center, mean, var = moments
     var = var + jnp.asarray(eps, var.dtype) * prescale * prescale
     # With eps = 0, a constant channel has nothing to scale.
-    slope = jnp.where(var == 0, 0, lax.rsqrt(jnp.where(var == 0, 1, var)))
+    slope = jnp.where(var == 0, 0.0, lax.rsqrt(jnp.where(var == 0, 1.0, var)))
     slope = slope if scale is None else slope * scale
     intercept = -mean * slope if bias is None else bias - mean * slope
     return Coefficients(prescale, center, slope, intercept)
@@ -145,7 +149,12 @@ def _define_affine(name: str) -> Operator:
         return [None, None, None, *affine_grad.bind(dy, x, prescale, center, **params)]
 
     operator = define(
-        name, shape_rule=shapes.affine, candidates=candidates.AFFINE, jvp=jvp, transpose=transpose
+        name,
+        shape_rule=shapes.affine,
+        candidates=candidates.AFFINE,
+        jvp=jvp,
+        transpose=transpose,
+        splits=all_axes,
     )
     return operator
 
@@ -180,6 +189,7 @@ affine_grad: Operator = define(
     candidates=candidates.AFFINE_GRADIENT,
     jvp=_affine_grad_jvp,
     transpose=_affine_grad_transpose,
+    splits=all_axes,
     multiple_results=True,
 )
 
@@ -208,6 +218,7 @@ layer_norm = FusedOperator(
     saved=Coefficients._fields,
     value=candidates.ROW_NORM,
     gradient=candidates.ROW_NORM_GRADIENT,
+    splits=rows,
 )
 rms_norm = FusedOperator(
     "rms_norm",
@@ -217,4 +228,5 @@ rms_norm = FusedOperator(
     saved=Coefficients._fields,
     value=candidates.ROW_NORM,
     gradient=candidates.ROW_NORM_GRADIENT,
+    splits=rows,
 )

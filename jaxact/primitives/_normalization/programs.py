@@ -11,12 +11,14 @@ from jax import Array, lax
 
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._normalization.devices import across_devices
 from jaxact.lowering._normalization.operands import Coefficients, Moments
-from jaxact.lowering._normalization.portable import count_entries, deviation, prescale_for
+from jaxact.lowering._normalization.portable import count_entries, deviation
 from jaxact.primitives._core.arguments import as_float, as_mask
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._normalization import operators
 from jaxact.primitives._normalization.operators import measure, standardizing
@@ -91,28 +93,7 @@ def _only_bias(y: Array, bias: Array | None) -> Array:
     return (zero if bias is None else zero + bias).astype(y.dtype)
 
 
-def _across_devices(local: Moments, count: Array, axis_name: Hashable) -> tuple[Moments, Array]:
-    """The moments of all devices' entries together, each weighing the same, and their count."""
-    prescale, center, count = lax.stop_gradient((local.prescale, local.center, count))
-    total = lax.psum(count, axis_name)
-    weight = count / jnp.maximum(total, 1)
-    low = lax.pmin(jnp.where(count > 0, center, np.inf), axis_name)
-    high = lax.pmax(jnp.where(count > 0, center, -np.inf), axis_name)
-    low, high = (jnp.where(total > 0, bound, 0) for bound in (low, high))
-    shared_center = jnp.clip(lax.psum(weight * center, axis_name), low, high)
-    shared_prescale = jnp.minimum(
-        lax.pmin(prescale, axis_name), prescale_for(high / 2 - low / 2, shared_center, 0)
-    )
-    ratio = shared_prescale / prescale
-    center = jnp.where(count > 0, center, shared_center)
-    mean = deviation(center, shared_prescale, shared_center) + local.mean * ratio
-    shared_mean = lax.psum(weight * mean, axis_name)
-    spread = local.var * ratio * ratio + jnp.square(mean - shared_mean)
-    shared_var = lax.psum(weight * spread, axis_name)
-    return Moments(shared_prescale, shared_center, shared_mean, shared_var), total
-
-
-@partial(jax.jit, static_argnames=("axis", "axis_name", "activation"))
+@jitted("axis", "axis_name", "activation")
 @accepts_reduced("batch_norm")
 def batch_norm(
     x: Array,
@@ -138,7 +119,7 @@ def batch_norm(
         moments = measure(x, eps, mask, axes=axes, narrow_dtype=dtype)
         count = jnp.zeros_like(moments.var) + count_entries(x.shape, mask, axes, moments.var.dtype)
         if axis_name is not None:
-            moments, count = _across_devices(moments, count, axis_name)
+            moments, count = across_devices(moments, count, axis_name)
         prescale, center, mean, var = moments
         coefficients = standardizing(moments, eps, scale, bias)
 
@@ -163,7 +144,7 @@ def batch_norm(
     return weak_like(y, x), stats
 
 
-@partial(jax.jit, static_argnames=("axis", "activation"))
+@jitted("axis", "activation")
 @accepts_reduced("batch_norm_inference", as_they_are=["mean", "var", "scale", "bias"])
 def batch_norm_inference(
     x: Array,
@@ -178,7 +159,7 @@ def batch_norm_inference(
     name = "batch_norm_inference"
     x = as_float(name, x)
     mean, var = _parameter(name, "mean", mean, x, [axis]), _parameter(name, "var", var, x, [axis])
-    center = lax.stop_gradient(jnp.where(jnp.isfinite(mean), mean, 0))
+    center = lax.stop_gradient(jnp.where(jnp.isfinite(mean), mean, 0.0))
     moments = Moments(jnp.ones_like(center), center, mean - center, var)
     coefficients = standardizing(moments, eps, *_scale_and_bias(name, scale, bias, x, [axis]))
     axes = other_axes(x.ndim, [axis])
@@ -186,7 +167,7 @@ def batch_norm_inference(
     return weak_like(y, x)
 
 
-@partial(jax.jit, static_argnames="unbiased")
+@jitted("unbiased")
 @accepts_reduced("update_running_stats")
 def update_running_stats(
     mean: Array,
@@ -231,7 +212,7 @@ def _row_operands(
     return [x, jnp.asarray(eps, wide), _row_parameter(name, "scale", scale, x, axes)]
 
 
-@partial(jax.jit, static_argnames="axes")
+@jitted("axes")
 @accepts_reduced("layer_norm", as_they_are=["scale", "bias"])
 def layer_norm(
     x: Array,
@@ -248,7 +229,7 @@ def layer_norm(
     return weak_like(_only_bias(y, bias) if _is_one_entry(x.shape, axes) else y, x)
 
 
-@partial(jax.jit, static_argnames="axes")
+@jitted("axes")
 @accepts_reduced("rms_norm", as_they_are=["scale"])
 def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -> Array:
     x, eps, scale = _row_operands("rms_norm", x, eps, scale, axes)
@@ -256,7 +237,7 @@ def rms_norm(x: Array, scale: Array | None, eps: Array, axes: tuple[int, ...]) -
     return weak_like(y, x)
 
 
-@partial(jax.jit, static_argnames=("grouped_shape", "channels_first", "activation"))
+@jitted("grouped_shape", "channels_first", "activation")
 @accepts_reduced("group_norm", as_they_are=["scale", "bias"])
 def group_norm(
     x: Array,

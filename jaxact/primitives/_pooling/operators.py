@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from jax import Array
+from jax import Array, lax
 
-from jaxact.lowering._pooling import candidates
+from jaxact.lowering._core.setting import current_setting
+from jaxact.lowering._pooling import candidates, inline
 from jaxact.primitives._core.derivatives import LinearMap, define_pair
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _pooling as shapes
 
 sum_pool, _sum_pool_grad = define_pair(
-    LinearMap("sum_pool", shapes.pool, candidates.SUM),
+    LinearMap("sum_pool", shapes.pool, candidates.SUM, inline.sum_pool),
     LinearMap("sum_pool_grad", shapes.sum_gradient, candidates.SUM_GRADIENT),
+    splits=shapes.images,
 )
 
 
@@ -22,7 +24,14 @@ def _define_mean(name: str) -> Operator:
     def transpose(cotangent: Array, _: Linear, **params: object) -> Tangents:
         return [_sum_pool_grad.bind(cotangent, **params)]
 
-    return define(name, shape_rule=shapes.pool, candidates=candidates.SUM, transpose=transpose)
+    return define(
+        name,
+        shape_rule=shapes.pool,
+        candidates=candidates.SUM,
+        transpose=transpose,
+        inline=inline.sum_pool,
+        splits=shapes.images,
+    )
 
 
 avg_pool = _define_mean("avg_pool")
@@ -33,6 +42,7 @@ adaptive_avg_pool = _define_mean("adaptive_avg_pool")
 _max_pool_tangent, _ = define_pair(
     LinearMap("max_pool_tangent", shapes.max_tangent, candidates.MAX_TANGENT),
     LinearMap("max_pool_grad", shapes.max_gradient, candidates.MAX_GRADIENT),
+    splits=shapes.images,
 )
 
 
@@ -40,7 +50,9 @@ def _argmax_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], **params: object
 ) -> tuple[list[Array], Tangents]:
     y, taps = max_pool_argmax(*primals, **params)
-    return [y, taps], [_max_pool_tangent.bind(*tangents, taps, **params), None]
+    # A swap may turn out to be for a platform on which it gets JAX's own gradient, which reads x.
+    kept = map(lax.stop_gradient, primals if current_setting().is_swap else ())
+    return [y, taps], [_max_pool_tangent.bind(*tangents, taps, *kept, **params), None]
 
 
 def _max_jvp(
@@ -56,8 +68,17 @@ max_pool_argmax: Operator = define(
     candidates=candidates.ARGMAX,
     jvp=_argmax_jvp,
     multiple_results=True,
+    inline=inline.argmax,
+    splits=shapes.images,
 )
-max_pool = define("max_pool", shape_rule=shapes.pool, candidates=candidates.MAX, jvp=_max_jvp)
+max_pool = define(
+    "max_pool",
+    shape_rule=shapes.pool,
+    candidates=candidates.MAX,
+    jvp=_max_jvp,
+    inline=inline.max_pool,
+    splits=shapes.images,
+)
 
 _lp_pool_tangent, _ = define_pair(
     LinearMap("lp_pool_tangent", shapes.lp_tangent, candidates.LP_TANGENT),
@@ -72,7 +93,9 @@ def _lp_jvp(
     return y, _lp_pool_tangent.bind(*tangents, *primals, y, **params)
 
 
-lp_pool: Operator = define("lp_pool", shape_rule=shapes.pool, candidates=candidates.LP, jvp=_lp_jvp)
+lp_pool: Operator = define(
+    "lp_pool", shape_rule=shapes.pool, candidates=candidates.LP, jvp=_lp_jvp, inline=inline.lp_pool
+)
 
 adaptive_bins, _ = define_pair(
     LinearMap("adaptive_bins", shapes.bins, candidates.BINS),

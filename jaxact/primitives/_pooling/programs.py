@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +14,7 @@ from jaxact.primitives._core.arguments import as_float
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._pooling import operators
@@ -50,20 +50,20 @@ class Pool(NamedTuple):
         return self.channels_first and self.geometry.rank < 3 and fills_vectors(self.geometry)
 
 
-@partial(jax.jit, static_argnames="pool")
+@jitted("pool")
 @accepts_reduced("{pool.name}")
 def max_pool(x: Array, pool: Pool) -> Array:
     return pool.leave(operators.max_pool(pool.enter(x, keep_integers=True), geometry=pool.geometry))
 
 
-@partial(jax.jit, static_argnames=("pool", "operator", "counted"))
+@jitted("pool", "operator", "counted")
 @accepts_reduced("{pool.name}")
 def sum_pool(x: Array, pool: Pool, operator: Operator, counted: Geometry | None) -> Array:
     x = pool.enter(x, complex_ok=True)
     return pool.leave(operator(x, geometry=pool.geometry, counted=counted))
 
 
-@partial(jax.jit, static_argnames=("pool", "p"))
+@jitted("pool", "p")
 @accepts_reduced("{pool.name}")
 def lp_pool(x: Array, pool: Pool, p: float) -> Array:
     x = pool.enter(x)
@@ -73,7 +73,7 @@ def lp_pool(x: Array, pool: Pool, p: float) -> Array:
     return pool.leave(rounded_once(partial(operators.lp_pool, geometry=pool.geometry, p=p), x))
 
 
-@partial(jax.jit, static_argnames="pool")
+@jitted("pool")
 @accepts_reduced("{pool.name}")
 def max_pool_with_indices(x: Array, pool: Pool) -> tuple[Array, Array]:
     geometry = pool.geometry
@@ -89,7 +89,7 @@ def max_pool_with_indices(x: Array, pool: Pool) -> tuple[Array, Array]:
     return pool.leave(y), pool.leave(jnp.where(taps < 0, -1, index))
 
 
-@partial(jax.jit, static_argnames=("size", "channels_first"))
+@jitted("size", "channels_first")
 @accepts_reduced("max_unpool")
 def max_unpool(y: Array, indices: Array, size: Shape, channels_first: bool) -> Array:
     rank = len(size)
@@ -100,7 +100,7 @@ def max_unpool(y: Array, indices: Array, size: Shape, channels_first: bool) -> A
     return weak_like(from_channels_last(x, rank, channels_first), y)
 
 
-@partial(jax.jit, static_argnames="pool")
+@jitted("pool")
 @accepts_reduced("{pool.name}")
 def adaptive_max_pool(x: Array, pool: Pool) -> Array:
     x, geometry = pool.enter(x), pool.geometry
@@ -111,7 +111,7 @@ def adaptive_max_pool(x: Array, pool: Pool) -> Array:
     return weak_like(pool.leave(y.astype(x.dtype)), x)
 
 
-@partial(jax.jit, static_argnames="pool")
+@jitted("pool")
 @accepts_reduced("{pool.name}")
 def adaptive_avg_pool(x: Array, pool: Pool) -> Array:
     x, geometry = pool.enter(x, complex_ok=True), pool.geometry

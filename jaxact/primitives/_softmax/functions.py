@@ -15,6 +15,7 @@ from jaxact.primitives._core.arguments import Operand, as_array, as_arrays, as_f
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.derivatives import moving_zeros, rounded_once
 from jaxact.primitives._core.operator import Operator
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.primitives._softmax import operators
 from jaxact.shapes._core.arguments import Axes, axes_from_end, real
@@ -85,7 +86,7 @@ def _call(
     return _softmax(x, mask, divisor, None, operator, axes)
 
 
-@partial(jax.jit, static_argnames=("operator", "axes"))
+@jitted("operator", "axes")
 @accepts_reduced("{operator.name}", as_they_are=["divisor"])
 def _softmax(
     x: Array,

@@ -1,8 +1,5 @@
 """The public functions of logsumexp and cross-entropy."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +15,7 @@ from jaxact.primitives._core.arguments import (
     as_mask,
 )
 from jaxact.primitives._core.avals import weak_like
+from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced
 from jaxact.primitives._softmax import loss_operators
 from jaxact.shapes._core.arguments import Axes, axes_from_end, axis_from_end, flag, integer, real
@@ -44,7 +42,7 @@ def logsumexp(
     return _logsumexp(x, *as_arrays(name, where), axes, flag(name, "keepdims", keepdims))
 
 
-@partial(jax.jit, static_argnames=("axes", "keepdims"))
+@jitted("axes", "keepdims")
 @accepts_reduced("logsumexp")
 def _logsumexp(x: Array, where: Array | None, axes: tuple[int, ...], keepdims: bool) -> Array:
     x = as_float("logsumexp", x)
@@ -101,7 +99,7 @@ def _check_labels(name: str, logits: Array, labels: Array, axis: int) -> None:
         )
 
 
-@partial(jax.jit, static_argnames=("axis", "smoothing", "ignore_index"))
+@jitted("axis", "smoothing", "ignore_index")
 @accepts_reduced("cross_entropy")
 def _cross_entropy(
     logits: Array,

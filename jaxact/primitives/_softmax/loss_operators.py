@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._softmax import candidates, losses
+from jaxact.lowering._softmax import candidates, inline, losses
 from jaxact.primitives._core.derivatives import moving_zeros
 from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._softmax.operators import log_softmax, softmax
 from jaxact.shapes import _softmax as shapes
+from jaxact.shapes._core.axes import rows
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -66,6 +67,8 @@ logsumexp = FusedOperator(
     saved=["rest"],
     value=candidates.LOGSUMEXP,
     gradient=candidates.LOGSUMEXP_GRADIENT,
+    inline=inline.logsumexp,
+    splits=rows,
 )
 cross_entropy = FusedOperator(
     "cross_entropy",
@@ -75,4 +78,6 @@ cross_entropy = FusedOperator(
     value=candidates.CROSS_ENTROPY,
     gradient=candidates.CROSS_ENTROPY_GRADIENT,
     batched=(0, 1),
+    inline=inline.cross_entropy,
+    splits=shapes.cross_entropy_rows,
 )

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jaxact.lowering._core.dispatch import Candidate
-from jaxact.lowering._softmax import candidates
+from jaxact.lowering._core.dispatch import Candidate, Formula
+from jaxact.lowering._softmax import candidates, inline
 from jaxact.primitives._core.derivatives import LinearMap, define_pair
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.shapes import _softmax as shapes
+from jaxact.shapes._core.axes import rows
 
 
 def _define(
@@ -20,11 +21,13 @@ def _define(
     value: Sequence[Candidate],
     tangent: Sequence[Candidate],
     gradient: Sequence[Candidate],
+    plain: Formula,
 ) -> Operator:
     derivative, _ = define_pair(
         LinearMap(f"{name}_tangent", shapes.tangent, tangent),
         LinearMap(f"{name}_grad", shapes.gradient, gradient),
         batched=(0, 1),
+        splits=rows,
     )
 
     def jvp(
@@ -33,16 +36,29 @@ def _define(
         y = operator(*primals, **params)
         return y, derivative.bind(tangents[0], y, *primals[1:], **params)
 
-    operator = define(name, shape_rule=shapes.value, candidates=value, jvp=jvp, batched=(0,))
+    operator = define(
+        name,
+        shape_rule=shapes.value,
+        candidates=value,
+        jvp=jvp,
+        batched=(0,),
+        inline=plain,
+        splits=rows,
+    )
     return operator
 
 
 softmax = _define(
-    "softmax", candidates.SOFTMAX, candidates.SOFTMAX_TANGENT, candidates.SOFTMAX_GRADIENT
+    "softmax",
+    candidates.SOFTMAX,
+    candidates.SOFTMAX_TANGENT,
+    candidates.SOFTMAX_GRADIENT,
+    inline.softmax,
 )
 log_softmax = _define(
     "log_softmax",
     candidates.LOG_SOFTMAX,
     candidates.LOG_SOFTMAX_TANGENT,
     candidates.LOG_SOFTMAX_GRADIENT,
+    inline.log_softmax,
 )

@@ -43,6 +43,9 @@ class Abstract(NamedTuple):
 
 # `(name, *operands, **params)`, which gives the result or a list of them.
 ShapeRule: TypeAlias = Callable[..., Abstract | list[Abstract]]
+# `(*operands, **params)`, which gives the axes along which a call may be cut into calls of the same
+# primitive. Each comes from all the operands that have it.
+SplitRule: TypeAlias = Callable[..., Sequence[Axis]]
 
 
 def shared_axes(first: Sequence[Axis], *others: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -53,6 +56,21 @@ def shared_axes(first: Sequence[Axis], *others: Sequence[Axis]) -> tuple[Axis, .
             if other[i].size == axes[i].size:  # Otherwise it has size 1, and is broadcast.
                 axes[i] = Axis(axes[i].size, axes[i].sources + other[i].sources)
     return tuple(axes)
+
+
+def all_axes(*operands: Abstract, **_: object) -> Sequence[Axis]:
+    """The split rule of operands that broadcast against the first, and are taken entry by entry."""
+    return shared_axes(*(operand.axes for operand in operands))
+
+
+def axes_but(axes: Sequence[Axis], whole: Sequence[int]) -> tuple[Axis, ...]:
+    """`axes`, without those in the negative places `whole`."""
+    return tuple(axes[i] for i in range(-len(axes), 0) if i not in whole)
+
+
+def rows(*operands: Abstract, axes: Sequence[int], **_: object) -> Sequence[Axis]:
+    """The same rule for a primitive that works along the negative `axes`."""
+    return axes_but(all_axes(*operands), axes)
 
 
 def reduced_axes(axes: Sequence[Axis], reduced: Sequence[int]) -> tuple[Axis, ...]:

@@ -1,0 +1,281 @@
+"""What the caller can choose in `accelerate`, what `explain` says was left, and JAX's own tools."""
+
+import gzip
+import json
+import pickle
+import re
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import assert_close, flags, on_cpu, quick_jit, uses_of
+from jax import lax
+from jax.experimental import pallas
+from operators import values
+
+import jaxact
+from jaxact import accelerate, explain
+
+X, KERNEL = (values(shape).astype(np.float32) / 4 for shape in [(2, 8, 8, 4), (3, 3, 1, 4)])
+
+
+def depthwise(x, kernel=KERNEL):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers, 4)
+
+
+def model(x):
+    x = nn.max_pool(jax.nn.relu(depthwise(x)), (2, 2), (2, 2))
+    x = jnp.tanh(jax.nn.standardize(x) @ KERNEL.reshape(4, 9))
+    x = nn.RMSNorm(use_scale=False).apply({}, x)
+    return jax.nn.logsumexp(jax.nn.softmax(jax.nn.dot_product_attention(x, x, x)))
+
+
+def names(fn, *args):
+    return [use.operator.name for use in uses_of(fn, *args)]
+
+
+OPERATORS = {
+    "conv": {"conv"},
+    "pool": {"max_pool"},
+    "activation": {"relu", "tanh"},
+    "norm": {"layer_norm", "rms_norm"},
+    "attention": {"dot_product_attention"},
+    "softmax": {"softmax"},
+    "loss": {"logsumexp"},
+}
+
+
+@pytest.mark.parametrize("family", OPERATORS)
+def test_only_and_skip(family):
+    only, skip = accelerate(model, only=family), accelerate(model, skip=[family])
+    assert set(names(only, X)) == OPERATORS[family]
+    uses = uses_of(skip, X)
+    applied = {str(use.params.get("activation")) for use in uses} | set(names(skip, X))
+    assert applied.isdisjoint(OPERATORS[family]) and len(uses) > 4
+    assert any(f"skip= names {family!r}" == left.reason for left in explain(skip, X).left)
+    assert_close(quick_jit(lambda x: [only(x), skip(x)])(X), [model(X)] * 2)
+
+
+def test_families_as_people_write_them():
+    wanted = names(accelerate(model, only=["conv", "pool"]), X)
+    for only in (("Pooling", "CONV"), {"convolution", "pool"}, np.array(["conv", "pool"])):
+        assert names(accelerate(model, only=only), X) == wanted
+    assert names(accelerate(model, only=iter(["conv", "pool"]), skip="pool"), X) == ["conv"]
+    assert names(accelerate(model, only=[]), X) == []
+    with pytest.raises(ValueError, match="unknown skip 'relu'.*'activation'"):
+        accelerate(model, skip="relu")
+    with pytest.raises(TypeError, match="unknown only 3"):
+        accelerate(model, only=3)
+
+
+def test_choices_do_not_share_a_jitted_body():
+    jitted = jax.jit(model)
+    for family in ("conv", "pool"):
+        assert set(names(accelerate(jitted, only=family), X)) == OPERATORS[family]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.checkpoint], ids=str)
+def test_an_implementation_block_inside_is_honoured(wrap):
+    def layers(x):
+        with jaxact.implementation("portable"):
+            x = wrap(depthwise)(x)
+            with jaxact.implementation("inline"):
+                x = wrap(jax.nn.gelu)(x)
+        return jnp.tanh(depthwise(x))
+
+    uses = uses_of(accelerate(wrap(layers)), X)
+    assert [(use.operator.name, str(use.setting)) for use in uses] == [
+        ("conv", "portable"),
+        ("conv", "auto"),
+    ]
+    assert all("'inline'" in left.reason for left in explain(accelerate(layers), X).left)
+    gradient = accelerate(jax.grad(lambda x: layers(x).sum()))
+    backward = [use for use in uses_of(gradient, X) if use.operator.name == "conv_transpose"]
+    assert [str(use.setting) for use in backward] == ["auto", "portable"]
+
+
+def windows(x, kernel):
+    x = nn.max_pool(depthwise(x, kernel), (3, 3), (2, 2))
+    return jnp.tanh(nn.avg_pool(x, (2, 2), (1, 1))).sum()
+
+
+def test_a_tpu_keeps_jax_s_convolutions_and_pools():
+    explanation = explain(accelerate(windows), X, KERNEL, platform="tpu")
+    assert [record.operator for record in explanation] == ["jaxact_tanh"]
+    assert len(explanation.left) == 3 and all("tpu" in left.reason for left in explanation.left)
+
+
+def test_so_does_a_program_that_is_exported_for_one():
+    def export(fn):
+        anywhere = [jax.export.DisabledSafetyCheck.platform()]
+        gradient = jax.jit(jax.value_and_grad(fn, (0, 1)))
+        return jax.export.export(gradient, platforms=["tpu"], disabled_checks=anywhere)(X, KERNEL)
+
+    def count(exported):
+        kinds = "convolution|reduce_window|select_and_scatter|while"
+        return sorted(re.findall(rf"stablehlo\.({kinds})", exported.mlir_module()))
+
+    ours, theirs = export(accelerate(windows)), export(windows)
+    assert count(ours) == count(theirs)
+    assert_close(ours.call(X, KERNEL), theirs.call(X, KERNEL))
+
+
+@jax.custom_vjp
+def with_own_rule(x):
+    return jnp.tanh(x)
+
+
+with_own_rule.defvjp(lambda x: (jnp.tanh(x), None), lambda _, dy: (dy,))
+
+
+@jax.custom_jvp
+def silu(x):
+    return 2 * x
+
+
+silu.defjvps(lambda tangent, *_: 2 * tangent)
+
+
+def in_pallas(x):
+    def kernel(x, y):
+        y[...] = jnp.tanh(x[...])
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+
+def with_weights(x):
+    weights = jax.nn.softmax(x[0, 0] @ x[0, 1].T)
+    return weights @ x[1, 0], weights
+
+
+LEFT = {
+    "custom_vjp_call": (with_own_rule, "does not enter"),
+    "pallas_call": (in_pallas, "does not enter"),
+    "custom_linear_solve": (
+        lambda x: lax.custom_linear_solve(depthwise, x, lambda _, b: b),
+        "does not enter",
+    ),
+    "silu": (silu, "not that of jax.nn"),
+    "tanh": (lambda x: jnp.tanh(x * 1j), "only float16"),
+    "reduce_window_max": (
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,) * 4, (1,) * 4, "VALID"),
+        "span 4 axes",
+    ),
+    "conv_general_dilated": (
+        lambda x: lax.conv_general_dilated(x, x, (1, 1), "VALID", batch_group_count=2),
+        "batch groups",
+    ),
+    "dot_product_attention": (with_weights, "used elsewhere"),
+    "norm": (lambda x: jax.nn.standardize(x, epsilon=abs(x[0, 0, 0, 0])), "eps is traced"),
+}
+
+
+@pytest.mark.parametrize("operator", LEFT)
+def test_explain_lists_what_was_left_and_why(operator):
+    fn, reason = LEFT[operator]
+    fast = jax.jit(accelerate(fn))
+    fast.trace(X)  # A cached trace hides nothing.
+    for explanation in explain(fast, X), explain(fast, X):
+        (left,) = explanation.left
+        assert left.operator == operator and reason in left.reason
+        assert "test_accelerate_choices.py" in left.source
+        assert re.search(rf"left to JAX:\n{operator}  .*\n.*{reason}", str(explanation))
+    assert pickle.loads(pickle.dumps(explanation)).left == explanation.left
+
+
+def test_nothing_is_left_of_an_ordinary_model():
+    explanation = explain(accelerate(model), X)
+    assert not explanation.left and "left to JAX" not in str(explanation)
+
+
+def test_explain_passes_keywords_on():
+    spec = jax.ShapeDtypeStruct((3, 4), np.float32)
+    (record,) = explain(jaxact.softmax, x=spec, axis=0, platform="cuda")
+    assert record.shapes == ((3, 4),) and record.implementation == "gpu"
+
+
+@pytest.mark.parametrize(
+    "flag", [name for name in jax.config.values if re.fullmatch("jax_.*(vp|jp|remat|scan)3", name)]
+)
+def test_jax_s_coming_defaults(flag):
+    def nested(x):
+        x = jax.checkpoint(lambda x: jax.nn.relu(depthwise(x)) + jax.nn.softplus(x))(x)
+        return jax.nn.softmax(lax.scan(lambda c, x: (jnp.tanh(c + x), None), x[0], x)[0]).var()
+
+    wanted = names(accelerate(nested), X), quick_jit(jax.value_and_grad(nested))(X)
+    with flags(flag):
+        assert names(accelerate(nested), X) == wanted[0]
+        assert len(explain(accelerate(nested), X)) == len(wanted[0]) == 4
+        assert_close(quick_jit(jax.value_and_grad(accelerate(nested)))(X), wanted[1])
+        assert_close(quick_jit(accelerate(jax.value_and_grad(nested)))(X), wanted[1])
+        (left,) = explain(accelerate(lambda x: with_own_rule(x)), X).left
+        assert "does not enter" in left.reason
+
+
+POLICIES = jax.checkpoint_policies
+
+
+def saved(fn, policy, *args, wrap=lambda fn: fn):
+    """The shapes that the backward pass keeps, besides those of the arguments."""
+    _, pullback = jax.eval_shape(partial(jax.vjp, wrap(jax.checkpoint(fn, policy=policy))), *args)
+    return {x.shape for x in jax.tree.leaves(pullback)} - {x.shape for x in args}
+
+
+@pytest.mark.parametrize(
+    "policy", [POLICIES.dots_saveable, POLICIES.dots_with_no_batch_dims_saveable, None], ids=str
+)
+def test_checkpoint_policies_see_the_products(policy):
+    def stock(x, kernel, matrix):
+        return jnp.sin(jax.nn.relu(jax.nn.relu(depthwise(x, kernel))[:1] @ matrix))
+
+    def ours(x, kernel, matrix):
+        x = jaxact.conv(x, kernel, padding="SAME", groups=4, activation="relu")
+        return jnp.sin(jaxact.dense(x[:1], matrix, activation="relu"))
+
+    def padded(fn):  # So that no product has an argument's shape.
+        return lambda x, *weights: fn(jnp.concatenate([x, x]), *weights)
+
+    args = X, KERNEL, np.ones((4, 5), np.float32)
+    wanted = saved(padded(stock), policy, *args)
+    assert bool(wanted) == (policy is not None)
+    assert saved(padded(ours), jaxact.checkpoint_policy(policy), *args) == wanted
+    assert saved(padded(stock), policy, *args, wrap=accelerate) == wanted
+
+
+def test_attention_counts_as_a_product_with_batch_axes():
+    def attend(x):
+        return jnp.sin(jaxact.dot_product_attention(x, x, x[..., :3]))
+
+    policies = POLICIES.dots_saveable, POLICIES.dots_with_no_batch_dims_saveable
+    kept, recomputed = (saved(attend, jaxact.checkpoint_policy(p), X) for p in policies)
+    assert (2, 8, 8, 3) in kept and not recomputed
+
+
+def test_a_policy_still_sees_names():
+    def named(x):
+        return jnp.sin(jax.ad_checkpoint.checkpoint_name(jaxact.tanh(x[0]), "kept"))
+
+    policy = jaxact.checkpoint_policy(POLICIES.save_only_these_names("kept"))
+    assert saved(named, policy, X) == {X.shape[1:]}
+    with pytest.raises(TypeError, match="must be callable"):
+        jaxact.checkpoint_policy("dots_saveable")
+
+
+def test_the_profiler_names_each_kernel_after_its_operator(tmp_path):
+    def loss(x, kernel):
+        return jaxact.softmax(jaxact.conv(x, kernel, groups=32)).var()
+
+    with on_cpu():
+        args = jnp.ones((2, 32, 32, 32)), jnp.ones((3, 3, 1, 32))
+        gradient = jax.jit(jax.grad(loss, (0, 1))).lower(*args).compile()
+        with jax.profiler.trace(tmp_path, create_perfetto_trace=True):
+            jax.block_until_ready(gradient(*args))
+    (trace,) = tmp_path.rglob("perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    shown = {event.get("name", "").partition(".")[0] for event in events}
+    kernels = {"conv", "conv_transpose", "conv_kernel_grad", "softmax", "softmax_grad"}
+    assert shown >= {f"jaxact_{name}" for name in kernels}
