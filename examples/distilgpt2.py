@@ -85,7 +85,7 @@ def logits_in_torch(tokens: list[int]) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("prompt", nargs="?", default="Once upon a time, there was")
+    parser.add_argument("prompt", nargs="?", default="The history of science is")
     parser.add_argument("--tokens", type=int, default=40, help="how many to add")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--check", action="store_true", help="compare the logits with PyTorch's")

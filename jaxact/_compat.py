@@ -154,6 +154,12 @@ def kind(equation: JaxprEqn) -> str:
     return equation.primitive.name if held is None else type(held).__name__
 
 
+def has_effects(equation: JaxprEqn) -> bool:
+    """Under `jax_scan3`, a loop writes to its carry's `Ref` and declares no effect."""
+    refs = (isinstance(atom.aval, jax.ref.AbstractRef) for atom in equation.invars)
+    return bool(equation.effects) or ("_prim" in equation.params and any(refs))
+
+
 def parameters(equation: JaxprEqn) -> Mapping[str, Any]:
     """Those of the primitive that `kind` names."""
     held = equation.params.get("_prim")
@@ -256,11 +262,11 @@ def keras_stored_value(variable: Any) -> Array | None:
 
 
 def keras_mask(x: object) -> Array | None:
-    return sys.modules["keras.src.backend"].get_keras_mask(x)
+    return sys.modules["keras.src.backend.common.masking"].get_keras_mask(x)
 
 
 def set_keras_mask(x: Array, mask: Array) -> None:
-    sys.modules["keras.src.backend"].set_keras_mask(x, mask)
+    sys.modules["keras.src.backend.common.masking"].set_keras_mask(x, mask)
 
 
 def is_in_haiku_transform() -> bool:

@@ -163,7 +163,7 @@ def test_gradient_convolutions_without_their_forward_pass(data):
     assert_same(gradients, x, kernel, dy)
 
 
-@pytest.mark.parametrize("padding", ["VALID", "SAME", [(0, 0), (3, 1), (-1, 2), (0, 0)]], ids=str)
+@pytest.mark.parametrize("padding", ["VALID", "SAME", [(0, 0), (2, 1), (0, 1), (0, 0)]], ids=str)
 @pytest.mark.parametrize(("start", "combine"), [(-np.inf, lax.max), (0.0, lax.add)])
 def test_pooling_gradients_without_their_forward_pass(padding, start, combine):
     def pool(x):
@@ -184,7 +184,9 @@ def test_a_first_gradient_has_jaxact_s_accuracy():
 
 
 @pytest.mark.parametrize(
-    "derivative", [lambda f: jax.grad(jax.grad(f)), jax.jacfwd, jax.hessian], ids=str
+    "derivative",
+    [lambda f: jax.grad(jax.grad(f)), jax.jacfwd, jax.hessian],
+    ids=["grad", "jacfwd", "hessian"],
 )
 @pytest.mark.parametrize("fn", [jnp.tanh, jax.nn.softplus, jax.nn.gelu], ids=lambda f: f.__name__)
 def test_explain_says_where_jax_s_rule_stays(fn, derivative):

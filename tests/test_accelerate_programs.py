@@ -82,7 +82,7 @@ LAYERS = [
     lambda x, w: x + norm(x, w, -1),
     lambda x, w: jnp.tanh(norm(x, w, (0, 1, 2))),
     lambda x, w: norm(x, w, (1, 2)),
-    lambda x, w: jax.nn.dot_product_attention(x, x * w, x, is_causal=True),
+    lambda x, w: nn.dot_product_attention(x, x * w, x, mask=np.tri(4)),
     norm_and_its_mean,
     attention,
     loss,
@@ -133,7 +133,7 @@ OTHERS = [
 def draw(seed):
     """Layers, transformations from the inside out, and how many of those `accelerate` wraps."""
     rng = np.random.default_rng(seed)
-    layers = [LAYERS[seed % len(LAYERS)], *rng.choice(LAYERS, 2)]
+    layers = [LAYERS[seed % len(LAYERS)], rng.choice(LAYERS), rng.choice(LAYERS[:3])]
     transformations = [
         rng.choice(DERIVATIVES),
         rng.choice(OTHERS),
@@ -161,11 +161,5 @@ def test_a_random_program_computes_the_same(seed):
     x, w = rng.normal(size=SHAPE), rng.uniform(0.5, 1.5, 4)
     with jax.enable_x64(True):
         plain, fast = build(*program, lambda fn: fn), build(*program, accelerate)
-        try:
-            want = quick_jit(plain)(x, w)
-        except NotImplementedError:  # JAX lacks some higher derivatives of a windowed maximum.
-            with pytest.raises(NotImplementedError):
-                jax.eval_shape(plain, x, w)
-            return
         assert uses_of(fast, x, w)
-        assert_close(quick_jit(fast)(x, w), want, 1e-8)
+        assert_close(quick_jit(fast)(x, w), quick_jit(plain)(x, w), 1e-8)

@@ -201,4 +201,5 @@ np.testing.assert_allclose(y, model(x), atol=1e-5)
 
 
 def test_onnx_export():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # jax2onnx needs it, and it lags JAX.
     python("-c", ONNX)

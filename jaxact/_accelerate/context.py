@@ -107,6 +107,7 @@ class Context(NamedTuple):
     report: Report | None
     order: int = 0  # How often the jaxpr has been differentiated inside the wrapped function.
     is_backward: bool = False  # Whether it belongs to a backward pass.
+    source: str = ""  # For the report: where the caller's code has the equation that holds it.
 
     @classmethod
     def current(cls, chosen: tuple[Refusal, ...]) -> "Context":
@@ -120,9 +121,13 @@ class Context(NamedTuple):
     def at(self, equation: JaxprEqn) -> "Context":
         """That of an equation, and of the jaxprs in it."""
         transformations = _compat.transformations(equation)
+        inner = self if self.report is None else self._replace(source=self._source_of(equation))
         if "transpose" in transformations:  # It repeats the forward pass's, so they cannot count.
-            return self._replace(order=max(self.order, 1), is_backward=True)
-        return self._replace(order=self.order + transformations.count("jvp"))
+            return inner._replace(order=max(self.order, 1), is_backward=True)
+        return inner._replace(order=self.order + transformations.count("jvp"))
+
+    def _source_of(self, equation: JaxprEqn) -> str:
+        return source_info_util.summarize(equation.source_info) or self.source
 
     def objection(self, family: Family | None, *equations: JaxprEqn) -> str | None:
         """Why the user or the platform rules out a swap of these equations, or None."""
@@ -139,7 +144,7 @@ class Context(NamedTuple):
             operator or _compat.call_name(equation) or _compat.kind(equation),
             tuple(aval.shape for aval in avals),
             tuple(str(aval.dtype) for aval in avals),
-            source_info_util.summarize(equation.source_info),
+            self._source_of(equation),
             reason,
         )
         if left not in self.report.left:

@@ -24,7 +24,7 @@ def live(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn
     """The equations, less those that nothing needs."""
     needed, kept = {atom for atom in results if isinstance(atom, Var)}, []
     for equation in reversed(equations):
-        if equation.effects or not needed.isdisjoint(equation.outvars):
+        if _compat.has_effects(equation) or not needed.isdisjoint(equation.outvars):
             needed.update(read_by([equation]))
             kept.append(equation)
     return kept[::-1]
@@ -100,7 +100,7 @@ class Graph:
             if (variable := waiting.pop()) not in seen:
                 seen.add(variable)
                 readers = self.readers.get(variable, [])
-                if variable in wanted or any(reader.effects for reader in readers):
+                if variable in wanted or any(map(_compat.has_effects, readers)):
                     return True
                 waiting += [y for reader in readers for y in reader.outvars]
         return False

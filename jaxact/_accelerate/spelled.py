@@ -76,7 +76,7 @@ def with_stand_ins(
     needed, given, kept = set(graph.results), set[Var](), []
     refused: dict[Pattern, list[_Refused]] = {pattern: [] for pattern in _PATTERNS}
     for equation in reversed(equations):
-        if not equation.effects and needed.isdisjoint(set(equation.outvars) - given):
+        if not _compat.has_effects(equation) and needed.isdisjoint(set(equation.outvars) - given):
             continue
         for pattern, found in _matches(equation, scope):
             own = set(map(id, found.equations))
@@ -181,7 +181,9 @@ def _can_wait(
             if graph.position(reader) >= graph.position(last):
                 continue
             is_small = all(getattr(y.aval, "size", 0) == size for y in outputs)
-            if id(reader) not in own and (reader.effects or (only_small and not is_small)):
+            if id(reader) not in own and (
+                _compat.has_effects(reader) or (only_small and not is_small)
+            ):
                 return False
             waiting.extend(set(outputs) - seen)
             seen.update(outputs)

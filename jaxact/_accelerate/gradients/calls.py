@@ -17,7 +17,14 @@ from jaxact._accelerate.context import Context
 from jaxact._accelerate.stand_in import StandIn
 
 
-def opened(equations: Iterable[JaxprEqn], context: Context) -> Iterator[JaxprEqn]:
+def opened(equations: Iterable[JaxprEqn], context: Context) -> list[JaxprEqn]:
+    return list(_opened(equations, context, {}))
+
+
+def _opened(
+    equations: Iterable[JaxprEqn], context: Context, constants: dict[int, Var]
+) -> Iterator[JaxprEqn]:
+    """`constants` has a variable for the `id` of each that a call has held so far."""
     for equation in equations:
         body = _compat.call_body(equation) if equation.primitive is primitives.jit_p else None
         if body is None or equation.effects or context.at(equation).order == 0:
@@ -27,7 +34,7 @@ def opened(equations: Iterable[JaxprEqn], context: Context) -> Iterator[JaxprEqn
         if activations.is_jax_nn(equation):  # Its value stays a call, which is how it is known.
             yield _first_result(equation, body)
             results[0] = None
-        yield from opened(_equations_of(equation, body, results), context)
+        yield from _opened(_equations_of(equation, body, results, constants), context, constants)
 
 
 def _first_result(call: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
@@ -40,11 +47,18 @@ def _first_result(call: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
 
 
 def _equations_of(
-    call: JaxprEqn, body: ClosedJaxpr, results: list[Var | None]
+    call: JaxprEqn, body: ClosedJaxpr, results: list[Var | None], constants: dict[int, Var]
 ) -> Iterator[JaxprEqn]:
     """A call's equations on the caller's variables, and on new ones for all between."""
     jaxpr = body.jaxpr
     names: dict[Var, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
+    for variable, value in zip(jaxpr.constvars, body.consts, strict=True):
+        if id(value) not in constants:
+            constants[id(value)] = Var(variable.aval)
+            # Within a `jit` it stays out of the enclosing jaxpr, which may allow no constants.
+            stand_in = StandIn(call, jax.jit(lambda value=value: [value]))
+            yield stand_in.equation([], [constants[id(value)]])
+        names[variable] = constants[id(value)]
     wanted = [(atom, y) for atom, y in zip(jaxpr.outvars, results, strict=True) if y is not None]
     for atom, result in wanted:
         if isinstance(atom, Var):
@@ -53,9 +67,6 @@ def _equations_of(
     def renamed(atom: Any) -> Any:
         return atom if isinstance(atom, Literal) else names.setdefault(atom, Var(atom.aval))
 
-    if body.consts:  # Within a `jit` they stay out of the enclosing jaxpr, which may allow none.
-        constants = StandIn(call, jax.jit(lambda: list(body.consts)))
-        yield constants.equation([], list(map(renamed, jaxpr.constvars)))
     for equation in jaxpr.eqns:
         scopes = call.source_info.name_stack + equation.source_info.name_stack
         yield equation.replace(

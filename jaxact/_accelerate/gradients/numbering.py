@@ -21,6 +21,7 @@ class Numbering:
         self.expressions: list[Expression] = []
         self._numbers: dict[Expression, int] = {}
         self._operations: dict[Hashable, int] = {}
+        self._constants: dict[int, np.ndarray] = {}
 
     def unknown(self) -> int:
         """The number of a value that equals no other."""
@@ -28,8 +29,7 @@ class Numbering:
 
     def of_atom(self, atom: Any, known: dict[Var, int]) -> int:
         if isinstance(atom, Literal):
-            value = np.asarray(atom.val, getattr(atom.aval, "dtype", None))
-            return self._number(Expression((value.dtype, value.shape, value.tobytes())))
+            return self._of_constant(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
         if atom not in known:
             known[atom] = self.unknown()
         return known[atom]
@@ -73,22 +73,34 @@ class Numbering:
         return found.get(number, number)
 
     def _results(self, equation: JaxprEqn, operands: Sequence[int]) -> Sequence[int]:
-        if equation.effects:
+        if _compat.has_effects(equation):
             return [self.unknown() for _ in equation.outvars]
         if (body := _compat.call_body(equation)) is not None:
             return self.of_call(body, operands)
         if equation.primitive is primitives.add_jaxvals_p:
             return [self._number(self._expression(_SUM, operands))]
         types = [_type_of(atom) for atom in equation.outvars]
-        is_cast = equation.primitive is primitives.convert_element_type_p
+        is_cast = equation.primitive in (primitives.convert_element_type_p, primitives.copy_p)
         if is_cast and types[0] == _type_of(equation.invars[0]):
             return operands
+        if is_cast and operands[0] in self._constants:  # JAX folds this while it traces.
+            with np.errstate(all="ignore"):
+                value = self._constants[operands[0]].astype(equation.params["new_dtype"])
+            return [self._of_constant(value)]
+        # A scatter's name says all that the jaxpr of its update does, which is traced anew.
+        ignored = "update_jaxpr" if equation.primitive is primitives.scatter_add_p else None
+        params = (pair for pair in equation.params.items() if pair[0] != ignored)
         try:
-            key = (equation.primitive, frozenset(equation.params.items()), *types)
+            key = (equation.primitive, frozenset(params), *types)
             operation = self._operations.setdefault(key, len(self._operations))
         except TypeError:  # A parameter cannot be hashed.
             return [self.unknown() for _ in types]
         return [self._number(self._expression((operation, i), operands)) for i in range(len(types))]
+
+    def _of_constant(self, value: np.ndarray) -> int:
+        number = self._number(Expression((value.dtype, value.shape, value.tobytes())))
+        self._constants[number] = value
+        return number
 
     def _expression(self, operation: Hashable, operands: Sequence[int]) -> Expression:
         if operation == _SUM:

@@ -50,23 +50,37 @@ def with_stand_ins(
     forwards: Callable[[Sequence[JaxprEqn], Graph], Iterable[Forward]],
 ) -> Sequence[JaxprEqn]:
     """The equations, with stand-ins for both passes of each swap whose gradient is found."""
-    if not any(context.at(equation).is_backward for equation in jaxpr.eqns):
+    places = list(map(context.at, jaxpr.eqns))
+    if not any(place.is_backward or (context.report and place.order) for place in places):
         return jaxpr.eqns
-    equations = list(calls.opened(jaxpr.eqns, context))
+    equations = calls.opened(jaxpr.eqns, context)
     graph = Graph(equations, jaxpr.outvars, context)
     program, covered = _Program(equations, graph), set[int]()
     stand_ins: list[_Placed] = []
+    missed: list[Forward] = []
     for forward in forwards(equations, graph):
         place = context.at(forward.stand_in)
         # The body of a `checkpoint` is one backward pass that holds the forward pass too.
         is_forward = place.order > 0 and place.is_backward == context.is_backward
-        is_free = covered.isdisjoint(map(id, forward.equations))
-        if is_forward and is_free and (backwards := program.claim_backwards(forward)):
+        if not is_forward or not covered.isdisjoint(map(id, forward.equations)):
+            continue
+        if backwards := program.claim_backwards(forward):
             covered.update(map(id, forward.equations))
             stand_ins += _both_passes(forward, backwards, graph)
             if place.order > 1:
-                context.leave(forward.equations[0], KEEPS_JAX_RULE, forward.name)
+                _report(forward, graph)
+        elif forward.name is not None:
+            missed.append(forward)
+    for forward in missed:
+        if covered.isdisjoint(map(id, forward.equations)):
+            covered.update(map(id, forward.equations))
+            _report(forward, graph)
     return _replaced(equations, stand_ins) if stand_ins else jaxpr.eqns
+
+
+def _report(forward: Forward, graph: Graph) -> None:
+    last = graph.producers[forward.stand_in.outvars[0]]
+    graph.context.leave(last, KEEPS_JAX_RULE, forward.name)
 
 
 class _Program:

@@ -43,11 +43,12 @@ class Scope:
                     result: Any = equation.outvars[0]
                     with np.errstate(all="ignore"):
                         self.constants[result] = np.asarray(fold(*values)).astype(result.aval.dtype)
-            elif equation.primitive is primitives.jit_p and all(
-                Node(atom, self).constant is not None for atom in equation.invars
+            elif (
+                equation.primitive is primitives.jit_p
+                and all(Node(atom, self).constant is not None for atom in equation.invars)
+                and (inner := self.result_of(equation)) is not None
             ):
-                inner = self.result_of(equation)
-                self.constants[equation.outvars[0]] = None if inner is None else inner.constant
+                self.constants[equation.outvars[0]] = inner.constant
 
     def result_of(self, call: JaxprEqn) -> "Node | None":
         """The result inside a call, if it may be entered."""

@@ -33,7 +33,7 @@ def carrying_state(run: Runner, thunk: Thunk) -> Any:
 
     def call() -> Any:
         result = thunk()
-        masks = list(map(_compat.keras_mask, jax.tree.leaves(result)))
+        masks = [_compat.keras_mask(x) if scope.is_used else None for x in jax.tree.leaves(result)]
         return result, masks, [scope.state_mapping[key] for key in scope.assigned]
 
     with scope:  # On leaving, and so outside the trace, it initialises any new variables.
@@ -59,12 +59,14 @@ def _recording_scope(keras: ModuleType) -> Callable[..., Any]:
         def __init__(self, **options: bool) -> None:
             super().__init__(**options)
             self.assigned: dict[int, Any] = {}
+            self.is_used = False
 
         def add_update(self, update: tuple[Any, jax.Array]) -> None:
             self.assigned[id(update[0])] = update[0]
             super().add_update(update)
 
         def get_current_value(self, variable: Any) -> jax.Array | None:
+            self.is_used = True
             value = super().get_current_value(variable)
             if value is None and self.original_scope is not None:
                 value = self.original_scope.get_current_value(variable)

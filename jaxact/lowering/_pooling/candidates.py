@@ -36,6 +36,7 @@ ARGMAX = [
     *native.ARGMAX,
     unrolled.row_by_row(portable.argmax),
     unrolled.whole_window(portable.argmax),
+    inline.ARGMAX,
     Candidate("portable", portable.argmax),
 ]
 _MAX_TANGENT = [

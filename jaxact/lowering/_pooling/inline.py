@@ -63,6 +63,12 @@ def _sum_gradient(dy: Array, *, geometry: Geometry, counted: Geometry | None) ->
     return jax.linear_transpose(partial(sum_pool, geometry=geometry, counted=counted), x)(dy)[0]
 
 
+def _max_and_taps(x: Array, *, geometry: Geometry) -> tuple[Array, Array]:
+    """Only forward mode reads the taps."""
+    _, taps = portable.argmax(x, geometry=geometry, unroll=loops.unrolled)
+    return portable.max_pool(x, geometry=geometry), taps
+
+
 def _max_gradient(dy: Array, _: Array, x: Array, *, geometry: Geometry) -> Array:
     return jax.vjp(partial(portable.max_pool, geometry=geometry), x)[1](dy)[0]
 
@@ -81,4 +87,5 @@ def without_input(candidate: Candidate) -> Candidate:
 
 SUM = as_in_jax(sum_pool)
 SUM_GRADIENT = as_in_jax(_sum_gradient)
+ARGMAX = as_in_jax(_max_and_taps)
 MAX_GRADIENT = as_in_jax(_max_gradient, _max_declines)
