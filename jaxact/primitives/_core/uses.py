@@ -10,7 +10,8 @@ from jax.extend import core
 from jaxact import _compat
 from jaxact.lowering._core.dispatch import Choice, Target, choose
 from jaxact.lowering._core.setting import Setting
-from jaxact.primitives._core.operator import OPERATORS, Operator, Plan
+from jaxact.primitives._core.computed import Plan
+from jaxact.primitives._core.operator import OPERATORS, Operator
 from jaxact.primitives._core.vmaps import Vmaps
 from jaxact.shapes._core.axes import Abstract
 
