@@ -3,15 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
+import numpy as np
 from jax import lax
+from jax.ad_checkpoint import Recompute
 from jax.core import ShapedArray
 from jax.extend.core import Primitive, primitives
 
 from jaxact.primitives._attention.operators import attention
 from jaxact.primitives._linear import operators
+from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._linear import Layer
 
 # `(primitive, *operands, **params)`, which says whether to save, recompute or offload the result.
@@ -47,6 +50,21 @@ def checkpoint_policy(policy: Policy | None) -> Policy | None:
     return policy if policy in (None, *alike) or isinstance(policy, _Policy) else _Policy(policy)
 
 
+def saved_products(policy: Policy | None) -> list[Literal["dense", "attention", "conv"]]:
+    """The families of products that a policy keeps while it recomputes other results."""
+    wrapped = checkpoint_policy(policy)
+    if not isinstance(wrapped, _Policy):
+        return []
+    x = ShapedArray((2, 2), np.dtype(np.float32))
+    pointwise = Layer(Geometry((1,), (1,), (1,), (1,), (1,), ((0, 0),)), 2, 2)
+    answers: dict[Literal["dense", "attention", "conv"], Any] = {
+        "dense": wrapped.of_product(x, x, (1, 0), batch=()),
+        "attention": wrapped.of_product(x, x, (1, 1), batch=(0,)),
+        "conv": wrapped.of_convolution([x, x], pointwise),
+    }
+    return [family for family, answer in answers.items() if answer not in (False, Recompute)]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Policy:
     original: Policy
@@ -59,25 +77,25 @@ class _Policy:
         if own in _DENSE:
             return self._of_dense(operands, own_params)
         if own in _CONVOLUTIONS:
-            return self._of_convolution(operands, own_params["layer"])
+            return self.of_convolution(operands, own_params["layer"])
         if own is attention.primitive:
             query, key = operands[:2]
-            return self._of_product(query, key, (query.ndim - 1, key.ndim - 1), batch=(0,))
+            return self.of_product(query, key, (query.ndim - 1, key.ndim - 1), batch=(0,))
         return self.original(primitive, *operands, **params)
 
     def _of_dense(self, operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> Any:
         x, matrix = operands[:2]
         # As in JAX, a `vmap` over both the data and the weights gives a batch axis.
         is_batched = any(all(level[:2]) for level in params["vmaps"].levels)
-        return self._of_product(x, matrix, (x.ndim - 1, matrix.ndim - 2), (0,) * is_batched)
+        return self.of_product(x, matrix, (x.ndim - 1, matrix.ndim - 2), (0,) * is_batched)
 
-    def _of_product(
+    def of_product(
         self, a: ShapedArray, b: ShapedArray, summed: tuple[int, ...], batch: tuple[int, ...]
     ) -> Any:
         numbers = (summed[:1], summed[1:]), (batch, batch)
         return self.original(primitives.dot_general_p, a, b, dimension_numbers=numbers, **_COMMON)
 
-    def _of_convolution(self, operands: Sequence[ShapedArray], layer: Layer) -> Any:
+    def of_convolution(self, operands: Sequence[ShapedArray], layer: Layer) -> Any:
         geometry, rank = layer.geometry, layer.geometry.rank
         batch = math.prod(geometry.batch(operands[0].shape))
         data = (0, rank + 1, *range(1, rank + 1))

@@ -36,6 +36,11 @@ def fence_product(y: Array) -> Array:
 # Abstract values.
 
 
+def is_sharding_error(error: Exception) -> bool:
+    """Whether an operation does not take its operands' explicit sharding. JAX exports no class."""
+    return type(error).__name__ == "ShardingTypeError"
+
+
 def with_weak_type(x: Array, weak: bool) -> Array:
     if jax.typeof(x).weak_type == weak:
         return x
@@ -219,10 +224,14 @@ def call_body(equation: JaxprEqn) -> ClosedJaxpr | None:
 
 def is_softmax_or_logsumexp(equation: JaxprEqn) -> bool:
     """Whether it calls JAX's own, in a version or a mode that gives it a derivative rule."""
-    if not is_custom_jvp(equation) or call_name(equation) not in ("_softmax", "_logsumexp_impl"):
-        return False
+    is_named_so = call_name(equation) in ("_softmax", "_logsumexp_impl")
+    return is_named_so and is_custom_jvp(equation) and calls_into(equation, jax.__file__)
+
+
+def calls_into(equation: JaxprEqn, neighbour: str) -> bool:
+    """Whether a call's function is defined in or below the folder of the file `neighbour`."""
     file = next(inner_jaxprs(equation)).debug_info.func_filename
-    return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
+    return file is not None and Path(file).is_relative_to(Path(neighbour).parent)
 
 
 def _name_stack(equation: JaxprEqn, entry_type: str) -> list[str]:
@@ -253,7 +262,13 @@ def nnx_is_tracked_by_jax(variable: Any) -> bool:
     return variable.hijax
 
 
-# Keras, Haiku and NumPyro. Each is used only by a program that has imported it.
+# Flax linen, Keras, Haiku and NumPyro. Each is used only by a program that has imported it.
+
+
+def running_linen_module() -> Any:
+    """The innermost module whose method is being called, or None."""
+    linen = sys.modules.get("flax.linen.module")
+    return None if linen is None else linen._context.module_stack[-1]
 
 
 def keras_stored_value(variable: Any) -> Array | None:

@@ -88,7 +88,8 @@ def explain(
 
     def call(arrays: dict[int, jax.Array]) -> list[jax.Array]:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
-        results = fn(*args, **kwargs)
+        # NNX lets only the trace that made a module update it, so a module is copied here.
+        results = jax.tree.map(lambda leaf: leaf, fn)(*args, **kwargs)
         return [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
 
     with reporting_to(report := Report(name)), keras.unchanged():

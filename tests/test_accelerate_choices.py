@@ -73,6 +73,14 @@ def test_families_as_people_write_them():
         accelerate(model, only=3)
 
 
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_an_inner_choice_holds_for_an_outer_accelerate(wrap):
+    nested = accelerate(accelerate(wrap(lambda x: jax.nn.silu(depthwise(x))), skip="conv"))
+    explanation = explain(nested, X)
+    assert [record.operator for record in explanation] == ["jaxact_silu"]
+    assert [left.operator for left in explanation.left] == ["conv_general_dilated"]
+
+
 def test_choices_do_not_share_a_jitted_body():
     jitted = jax.jit(model)
     for family in ("conv", "pool"):
@@ -251,6 +259,17 @@ def test_checkpoint_policies_see_the_products(policy):
     assert bool(wanted) == (policy is not None)
     assert saved(padded(ours), jaxact.checkpoint_policy(policy), *args) == wanted
     assert saved(padded(stock), policy, *args, wrap=accelerate) == wanted
+
+
+def test_under_jax_remat3_what_a_policy_saves_stays_jax_s():
+    def layer(x):
+        return jnp.sin(jnp.tanh(depthwise(x) @ KERNEL.reshape(4, 9)))
+
+    with flags("jax_remat3"):
+        policy = POLICIES.dots_with_no_batch_dims_saveable
+        explanation = explain(accelerate(jax.checkpoint(layer, policy=policy)), X)
+    assert [record.operator for record in explanation] == ["jaxact_conv", "jaxact_tanh"]
+    assert [left.operator for left in explanation.left] == ["dot_general"]
 
 
 def test_attention_counts_as_a_product_with_batch_axes():

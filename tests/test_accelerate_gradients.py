@@ -93,6 +93,32 @@ def test_a_gpt_s_training_step_is_swapped_whole(library, monkeypatch):
     assert_close(*(ravel_pytree(tree)[0] for tree in (got, want)), 1e-5)
 
 
+def test_a_residual_norm_after_a_reshape():
+    def loss(x):
+        x = x.reshape(4, 16, 8)
+        return jnp.sin(x + jax.nn.standardize(x)).sum()
+
+    assert "layer_norm_grad" in operators(accelerate(jax.grad(loss)), IMAGES)
+    assert_same(jax.grad(loss), IMAGES)
+
+
+@pytest.mark.parametrize("place", ["inside", "outside"])
+def test_a_transformer_s_kernels_run_under_explicit_sharding(place):
+    def loss(scale, x):
+        x = nn.LayerNorm().apply({"params": {"scale": scale, "bias": scale}}, x)
+        x = jax.nn.dot_product_attention(x, x, x, is_causal=True)
+        return -(jax.nn.softmax(x) ** 2).sum()
+
+    fast = accelerate(jax.grad(loss)) if place == "inside" else jax.grad(accelerate(loss))
+    scale, x = normal(32), normal(2, 64, 4, 32)
+    want = quick_jit(jax.grad(loss))(scale, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), devices=jax.devices("cpu")[:2])):
+        args = jax.device_put((scale, x), (P(), P("i")))
+        records = jaxact.explain(fast, *args, platform="cpu")
+        assert [record.implementation for record in records] == ["native"] * 6
+        assert_close(quick_jit(fast)(*args), want, 1e-5)
+
+
 def scanned(weights, x):
     return lax.scan(lambda total, x: (total + network(weights, x[None]), None), 0.0, x)[0]
 

@@ -3,7 +3,11 @@
 The recipes in docs/accelerate.md are tests too.
 """
 
+import pickle
+from functools import partial
+
 import equinox as eqx
+import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -83,6 +87,50 @@ def test_keras_keeps_its_added_losses_and_its_masks():
     assert_close(mean(accelerate(embed)(tokens)), mean(embed(tokens)))
 
 
+def test_a_wrapped_keras_layer_keeps_its_weights_in_a_model():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.block = accelerate(keras.layers.DepthwiseConv2D(3))
+
+        def call(self, x):
+            return self.block(x)
+
+    model = Model()
+    y, before = model(IMAGES), state_of(model)
+    model.compile("sgd", "mse")
+    model.train_on_batch(IMAGES, y + 1)
+    assert len(before) == 2 and not any(map(np.array_equal, before, state_of(model)))
+
+
+def test_a_linen_submodule_s_variables():
+    def run(wrap):
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return wrap(nn.BatchNorm(use_running_average=False))(wrap(nn.Conv(2, (3, 3)))(x))
+
+        variables = Model().init(jax.random.key(0), IMAGES)
+        apply = partial(Model().apply, mutable="batch_stats")
+        return (variables, apply(variables, IMAGES)), uses_of(apply, variables, IMAGES)
+
+    (got, uses), (want, _) = run(accelerate), run(lambda module: module)
+    assert "batch_norm" in [use.operator.name for use in uses]
+    assert_close(got, want, 1e-5)
+
+
+def test_an_nnx_module_that_is_a_field_keeps_its_weights():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def gradient(wrap):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(wrap(nnx.Linear(2, 3, rngs=rngs)), wrap(nnx.BatchNorm(3, rngs=rngs)))
+        assert jaxact.explain(accelerate(model), IMAGES)
+        return jax.tree.leaves(nnx.jit(nnx.grad(lambda m: jnp.sin(m(IMAGES)).sum()))(model))
+
+    assert_close(gradient(accelerate), gradient(lambda module: module), 1e-4)
+
+
 def test_haiku_s_parameters_state_and_keys():
     def block(x):
         x = hk.BatchNorm(True, True, 0.9)(hk.DepthwiseConv2D(1, 3)(x), is_training=True)
@@ -139,4 +187,14 @@ def test_a_wrapped_function_can_still_be_a_method():
         def __call__(self, x):
             return self.scale * jnp.tanh(x)
 
-    assert_close(Layer()(IMAGES), 2 * np.tanh(IMAGES))
+        @accelerate
+        @eqx.filter_jit
+        def pytree_method(self, x):
+            return self(x)
+
+    assert_close([Layer()(IMAGES), Layer().pytree_method(IMAGES)], [2 * np.tanh(IMAGES)] * 2)
+
+
+def test_a_wrapped_module_can_be_pickled():
+    layer = accelerate(eqx.nn.Linear(2, 3, key=jax.random.key(0)), skip="norm")
+    assert_close(pickle.loads(pickle.dumps(layer))(jnp.ones(2)), layer(jnp.ones(2)), 0)

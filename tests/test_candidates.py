@@ -30,8 +30,9 @@ from operators import OPERATORS as TABLE, TYPICAL, Sample
 
 import jaxact
 from jaxact.lowering._core.dispatch import accepts_all
-from jaxact.lowering._core.setting import use_setting
+from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.operator import OPERATORS
+from jaxact.primitives._core.uses import lowerings_in
 
 every_typical = pytest.mark.parametrize("sample", TYPICAL, ids=repr)
 HALF_ONLY = ("bfloat16_kernel", "short_formula", "cudnn")  # These have tests of their own.
@@ -214,7 +215,33 @@ def test_the_typical_samples_reach_every_candidate(make):
         for candidate in operator.candidates
         if not (candidate.native and make is exported) and candidate.name not in HALF_ONLY
     }
-    assert declared - reached == set()
+    assert declared - reached == FOR_A_TPU
+
+
+FOR_A_TPU = {
+    (operator.name, "as_in_jax")
+    for operator in OPERATORS.values()
+    if "as_in_jax" in [candidate.name for candidate in operator.candidates]
+}
+
+
+def test_the_forms_for_swaps_that_turn_out_to_be_for_a_tpu():
+    def program(sample):
+        def swapped(*args):
+            with use_setting(Setting(is_swap=True)):
+                return with_gradients(sample)(*args)
+
+        return swapped
+
+    reached, anywhere = set(), [jax.export.DisabledSafetyCheck.platform()]
+    for sample in TYPICAL:
+        fn, args = program(sample), (sample.arrays(np.float32), cotangents(sample))
+        jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+        if forms := set(map(form_of, lowerings_in(jaxpr, "tpu"))) & FOR_A_TPU - reached:
+            reached |= forms
+            export = jax.export.export(jax.jit(fn), platforms=["tpu"], disabled_checks=anywhere)
+            assert_close(quick_jit(export(*args).call)(*args), expected(sample), context=sample)
+    assert reached == FOR_A_TPU
 
 
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=lambda operator: operator.name)

@@ -158,17 +158,19 @@ except AttributeError as error:
     raise SystemExit(print("skip:", error))
 
 def loss(params, x):
-    kernel, bias, matrix, shift = params
-    x = jaxact.conv(x, kernel, bias, activation="relu").mean((1, 2))
+    kernel, bias, matrix, shift, *vectors = params
+    x = jaxact.conv(x, kernel, bias, activation="relu")
+    x = jaxact.group_norm(jaxact.batch_norm(x, *vectors[:2])[0], 2, *vectors[2:4])
+    x = jaxact.layer_norm(x.mean((1, 2)), *vectors[4:])
     logits, labels = jaxact.dense(x, matrix, shift), jnp.arange(4)
     kfac_jax.register_softmax_cross_entropy_loss(logits, labels)
     return jaxact.cross_entropy(logits, labels).mean()
 
-params = [jnp.ones(shape) for shape in [(3, 3, 2, 6), (6,), (6, 5), (5,)]]
+params = [jnp.ones(shape) for shape in [(3, 3, 2, 6), (6,), (6, 5), (5,), *[(6,)] * 6]]
 estimator = kfac_jax.BlockDiagonalCurvature(loss, params_index=0)
 with jaxact.implementation("inline"):
     estimator.init(jax.random.key(0), (params, jnp.ones((4, 8, 8, 2))), None, None, False)
-print(sorted(type(block).__name__ for block in estimator.blocks))
+print(*sorted(type(block).__name__ for block in estimator.blocks))
 """
 
 
@@ -176,7 +178,11 @@ def test_kfac_finds_the_layers():
     output = python("-c", KFAC).stdout.strip()
     if output.startswith("skip:"):
         pytest.skip(f"kfac_jax does not import on this JAX: {output}")
-    assert output == "['Conv2DTwoKroneckerFactored', 'DenseTwoKroneckerFactored']"
+    assert output.split() == [
+        "Conv2DTwoKroneckerFactored",
+        "DenseTwoKroneckerFactored",
+        *["ScaleAndShiftDiagonal"] * 3,
+    ]
 
 
 ONNX = """

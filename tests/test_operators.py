@@ -38,6 +38,7 @@ def test_every_public_operator_has_a_row():
     others = {
         "accelerate",
         "activation",
+        "checkpoint_policy",
         "conv_general_dilated",
         "explain",
         "implementation",

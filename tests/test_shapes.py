@@ -114,6 +114,8 @@ REQUIRED = {
 WITH_EPILOGUE = {"dense_data_grad", "conv_transpose", "planar_conv_transpose"}
 # Those that take a parameter besides.
 WITH_OPTIONAL = {
+    "max_pool_grad",
+    "max_pool_tangent",
     "cross_entropy_grad",
     "cross_entropy_tangent",
     *(f"{name}_{mode}" for name in ("softmax", "log_softmax") for mode in ("grad", "tangent")),

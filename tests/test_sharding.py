@@ -143,6 +143,26 @@ def test_a_data_parallel_network_runs_nothing_but_kernels(dtype):
     assert_close(compiled(*args), want, 1e-5 if dtype == "float32" else 2e-2)
 
 
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_attention_runs_its_kernel_on_shards_of_the_heads(key_heads):
+    def loss(arrays):
+        return jnp.sin(jaxact.dot_product_attention(*arrays, bias)).sum()
+
+    bias = values((1, 4, 8, 8)).astype(np.float32)
+    shapes = [(1, 8, 4, 4), *[(1, 8, key_heads, 4)] * 2]
+    arrays = [values(shape, i).astype(np.float32) / 2 for i, shape in enumerate(shapes)]
+    mesh = make_mesh(heads=2)
+    specs = [P(None, None, "heads") if shape[2] > 1 else P() for shape in shapes]
+    with use_setting(setting_and_platform("native")[0]):
+        want = quick_jit(jax.grad(loss))(arrays)
+        with jax.set_mesh(mesh):
+            placed = place(mesh, arrays, specs)
+            assert len(native_operators(jax.grad(loss), placed)) == 2
+            assert_close(quick_jit(jax.grad(loss))(placed), want)
+            by_position = place(mesh, arrays, [P(None, "heads")] * 3)
+            assert not native_operators(jax.grad(loss), by_position)
+
+
 def test_explain_says_when_a_kernel_needs_a_sharded_axis_whole():
     mesh = make_mesh()
     (x,) = place(mesh, [np.ones((256, 256), np.float32)], [P(None, "batch")])

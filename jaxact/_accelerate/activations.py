@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, primitives
 
-from jaxact import _compat
+from jaxact import _compat, primitives as jaxact_primitives
 from jaxact._accelerate.context import Family, LeftToJax
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._activations.glu import glu
@@ -47,6 +47,8 @@ def _namesake(equation: JaxprEqn) -> Following | None:
 
 def _pair(equation: JaxprEqn) -> _Pair | None:
     name = _compat.call_name(equation) or ""
+    if not name or _compat.calls_into(equation, jaxact_primitives.__file__):
+        return None
     if name in REPLACEMENTS:
         return _Pair(getattr(jax.nn, name), REPLACEMENTS[name])
     return _WITH_AXIS.get(name)

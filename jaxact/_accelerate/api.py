@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -12,7 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxact._accelerate import rewrite, state
-from jaxact._accelerate.context import Context, Refusal, read_choice
+from jaxact._accelerate.context import Context, Refusal, read_choice, recording
+from jaxact._accelerate.state import keras, nnx
 from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._core.arguments import Operand, as_array
 
@@ -36,7 +38,7 @@ def accelerate(
     `fn` is traced on each call, so it must be traceable as under `jit`, but its arguments may be
     anything. It may be a loss, as in `jax.jit(jax.grad(accelerate(loss)))`, or a whole training
     step. The state of Flax NNX, Keras and Haiku is updated as usual. If `fn` is a pytree, such as
-    an Equinox module, so is the result.
+    an Equinox or NNX module, or a Keras layer, so is the result.
 
     `only` and `skip` each take one or several of the families `"activation"`, `"softmax"`,
     `"loss"`, `"attention"`, `"dense"`, `"conv"`, `"pool"` and `"norm"`.
@@ -52,15 +54,16 @@ def accelerate(
         )
 
     module = _Accelerated(fn, read_choice(only, skip))
-    if not jax.tree_util.all_leaves([fn]):
+    if nnx.is_module(fn) or not jax.tree_util.all_leaves([fn]):
+        nnx.allow_as_attribute(_Accelerated)
         return module
 
-    # Unlike an object, a function can be a method, and can be a static argument or a leaf.
+    # Unlike that pytree, a function is a leaf and may be a static argument.
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
         return module(*args, **kwargs)
 
-    return accelerated
+    return keras.as_layer(fn, accelerated) if keras.is_layer(fn) else accelerated
 
 
 @jax.tree_util.register_dataclass
@@ -72,13 +75,19 @@ class _Accelerated:
     refusals: tuple[Refusal, ...] = dataclasses.field(metadata={"static": True})
 
     def __post_init__(self) -> None:
-        functools.update_wrapper(self, self.__wrapped__, updated=())
+        names = ("__module__", "__name__", "__qualname__", "__doc__")
+        functools.update_wrapper(self, self.__wrapped__, assigned=names, updated=())
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_inline():
             return self.__wrapped__(*args, **kwargs)
-        run = functools.partial(_run_swapped, Context.current(self.refusals))
-        return state.carrying(run, self.__wrapped__, args, kwargs)
+        context = Context.current(self.refusals)
+        run = functools.partial(_run_swapped, context)
+        with recording(self.refusals):
+            return state.carrying(run, context.report, self.__wrapped__, args, kwargs)
 
 
 def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:

@@ -1,7 +1,8 @@
 """What decides whether an equation may be swapped, and where the reasons against it go."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -92,6 +93,24 @@ def read_choice(
     )
 
 
+_SCOPES = {
+    f"jaxact:skip:{name}": Refusal(name, f"an inner accelerate skips {name!r}") for name in FAMILIES
+}
+
+
+@contextlib.contextmanager
+def recording(refusals: Iterable[Refusal]) -> Iterator[None]:
+    """Marks the equations that are traced in it, so that an outer `accelerate` leaves them too."""
+    with contextlib.ExitStack() as stack:
+        for family, _ in refusals:
+            stack.enter_context(jax.named_scope(f"jaxact:skip:{family}"))
+        yield
+
+
+def _recorded(equation: JaxprEqn) -> list[Refusal]:
+    return [_SCOPES[scope] for scope in _compat.scopes(equation) if scope in _SCOPES]
+
+
 def _read_families(argument: str, given: str | Iterable[str]) -> Sequence[str]:
     names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [
@@ -122,9 +141,13 @@ class Context(NamedTuple):
         """That of an equation, and of the jaxprs in it."""
         transformations = _compat.transformations(equation)
         inner = self if self.report is None else self._replace(source=self._source_of(equation))
+        inner = inner.refusing(_recorded(equation))
         if "transpose" in transformations:  # It repeats the forward pass's, so they cannot count.
             return inner._replace(order=max(self.order, 1), is_backward=True)
         return inner._replace(order=self.order + transformations.count("jvp"))
+
+    def refusing(self, more: Iterable[Refusal]) -> "Context":
+        return self._replace(refusals=tuple(dict.fromkeys((*self.refusals, *more))))
 
     def _source_of(self, equation: JaxprEqn) -> str:
         return source_info_util.summarize(equation.source_info) or self.source
@@ -133,7 +156,8 @@ class Context(NamedTuple):
         """Why the user or the platform rules out a swap of these equations, or None."""
         if any(chosen_at(equation) == "inline" for equation in equations):
             return "the implementation is 'inline'"
-        return next((reason for refused, reason in self.refusals if refused == family), None)
+        refusals = (*self.refusals, *(one for each in equations for one in _recorded(each)))
+        return next((reason for refused, reason in refusals if refused == family), None)
 
     def leave(self, equation: JaxprEqn, reason: str, operator: str | None = None) -> None:
         """Tells `explain` that an equation stays JAX's."""
@@ -147,5 +171,6 @@ class Context(NamedTuple):
             self._source_of(equation),
             reason,
         )
-        if left not in self.report.left:
+        # Nested calls of `accelerate` give their own reasons for the same operation.
+        if all(dataclasses.replace(old, reason=reason) != left for old in self.report.left):
             self.report.left.append(left)

@@ -18,15 +18,16 @@ from jax.stages import Wrapped
 
 from jaxact import _compat
 from jaxact._accelerate import activations, fusions, rules, spelled
-from jaxact._accelerate.context import KEEPS_JAX_RULE, Context
+from jaxact._accelerate.context import KEEPS_JAX_RULE, Context, Refusal
 from jaxact._accelerate.gradients import pullbacks
 from jaxact._accelerate.graph import Forward, Graph, live
 from jaxact._accelerate.stand_in import StandIn
-from jaxact._checkpoint import checkpoint_policy
-from jaxact.lowering._core.setting import chosen_at, current_setting, use_setting
+from jaxact._checkpoint import checkpoint_policy, saved_products
+from jaxact.lowering._core.setting import current_setting, use_setting
 
 _Body: TypeAlias = Jaxpr | ClosedJaxpr
 
+_NOT_SAVED = "under jax_remat3, its checkpoint's policy could not save one of jaxact's products"
 _NOT_ENTERED = (
     "accelerate does not enter this {}, which holds operations that it would swap. Wrap the "
     "function that is called inside it"
@@ -93,7 +94,10 @@ def _alone(context: Context, equation: JaxprEqn) -> JaxprEqn:
     if isinstance(equation.primitive, StandIn):
         return equation
     rule, inner = rules.rule_for(equation, context), context.at(equation)
-    bodies = _bodies(equation)
+    bodies = _bodies(equation, context)
+    if _compat.kind(equation) == "RematTraced":
+        saved = saved_products(_compat.parameters(equation)["policy"])
+        inner = inner.refusing(Refusal(family, _NOT_SAVED) for family in saved)
     is_map = _compat.kind(equation) == "shard_map"
 
     def run(*operands: Array) -> Sequence[Array]:
@@ -115,10 +119,11 @@ def _alone(context: Context, equation: JaxprEqn) -> JaxprEqn:
     return StandIn(equation, run).equation(equation.invars, equation.outvars)
 
 
-def _bodies(equation: JaxprEqn) -> dict[str, Any]:
+def _bodies(equation: JaxprEqn, context: Context) -> dict[str, Any]:
     """The parameters that hold the jaxprs to enter."""
     keys = _compat.BODY_PARAMETERS.get(_compat.kind(equation), ())
-    if chosen_at(equation) == "inline":
+    family = activations.family_of(equation) if keys else None
+    if context.objection(family, equation) and (family is None or activations.is_jax_nn(equation)):
         return {}
     return {key: _compat.parameters(equation)[key] for key in keys}
 

@@ -1,7 +1,7 @@
 """Puts a stand-in in the place of each operator that is spelled out in loose arithmetic."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -56,11 +56,26 @@ class Spelled(StandIn):
                 for y, order, atoms, aval in parts
             ]
 
-        if self.activation is None and any(
-            avals.mesh_axes(*_compat.partitions(jax.typeof(x))) for x in operands
-        ):
+        is_sharded = any(avals.mesh_axes(*_compat.partitions(jax.typeof(x))) for x in operands)
+        if self.activation is None and is_sharded and not _keeps_sharding(compute, operands):
             compute = avals.ignoring_explicit_axes(compute, wanted)  # type: ignore[assignment]
         return list(map(avals.conform, compute(*operands), wanted))
+
+
+def _keeps_sharding(compute: Callable[..., list[Array]], operands: Sequence[Array]) -> bool:
+    """Whether a swap and its gradient take the operands' explicit sharding, as kernels need."""
+
+    def both_passes(*operands: Array) -> object:
+        results, pullback = jax.vjp(compute, *operands)
+        return pullback(results)
+
+    try:
+        jax.eval_shape(both_passes, *operands)
+    except Exception as error:
+        if _compat.is_sharding_error(error) or isinstance(error, NotImplementedError):
+            return False
+        raise
+    return True
 
 
 def _sources(match: Match) -> list[Var]:
@@ -111,13 +126,38 @@ def forwards(equations: Sequence[JaxprEqn], graph: Graph) -> Iterator[Forward]:
     scope = Scope(equations, {})
     for last in reversed(equations):
         for pattern, found in _matches(last, scope):
-            with contextlib.suppress(LeftToJax):
-                stand_in = _stand_in(pattern, found, last, graph)
-                if _can_wait(found, stand_in, last, graph, only_small=False):
-                    computed: list[Any] = list(found.computed)
-                    floats = [y for y in computed if jnp.issubdtype(y.aval.dtype, jnp.floating)]
-                    equation = stand_in.equation(stand_in.sources, stand_in.results)
-                    yield Forward(equation, found.equations, pattern.name, floats)
+            yield from _as_forward(pattern, found, last, graph)
+            # Where a moved operand has another reader, JAX adds its cotangents there.
+            if shared := _shared_moves(found, last, graph):
+                for again in matches(pattern, last.outvars[0], scope.starting_at(shared)):
+                    yield from _as_forward(pattern, again, last, graph)
+
+
+def _as_forward(pattern: Pattern, found: Found, last: JaxprEqn, graph: Graph) -> Iterator[Forward]:
+    with contextlib.suppress(LeftToJax):
+        stand_in = _stand_in(pattern, found, last, graph)
+        if _can_wait(found, stand_in, last, graph, only_small=False):
+            computed: list[Any] = list(found.computed)
+            floats = [y for y in computed if jnp.issubdtype(y.aval.dtype, jnp.floating)]
+            equation = stand_in.equation(stand_in.sources, stand_in.results)
+            yield Forward(equation, found.equations, pattern.name, floats)
+
+
+def _shared_moves(found: Found, last: JaxprEqn, graph: Graph) -> list[Var]:
+    """The moved operands of a match that the forward pass reads elsewhere too."""
+    own, moved = (
+        {id(equation): equation for equation in found.equations},
+        set(_sources(found.match)),
+    )
+    shared = []
+    for equation in sorted(own.values(), key=graph.position):
+        y = equation.outvars[0]
+        if equation is not last and y not in found.computed and set(read_by([equation])) <= moved:
+            moved.add(y)
+            others = (reader for reader in graph.readers.get(y, []) if id(reader) not in own)
+            if not all(graph.context.at(reader).is_backward for reader in others):
+                shared.append(y)
+    return shared
 
 
 def _matches(last: JaxprEqn, scope: Scope) -> Iterator[tuple[Pattern, Found]]:

@@ -83,7 +83,11 @@ def attention(
 def examples_and_heads(
     query: Abstract, key: Abstract, value: Abstract, *per_score: Abstract, **_: object
 ) -> Sequence[Axis]:
-    """The axes along which it may be split. Grouped heads stay whole."""
+    """The axes along which it may be split. A group of heads stays with its key's head."""
     axes = [(*x.axes[:-3], x.axes[-2]) for x in (query, key, value)]
     *examples, heads = shared_axes(*axes, *(x.axes[:-2] for x in per_score))
-    return [*examples, heads] if key.shape[-2] in (1, heads.size) else examples
+    if key.shape[-2] not in (1, heads.size):
+        heads = heads._replace(
+            sources=heads.sources + key.axes[-2].sources + value.axes[-2].sources
+        )
+    return [*examples, heads]

@@ -4,12 +4,14 @@ Such a call's forward half also returns what its backward half needs, so neither
 recognised by itself.
 """
 
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
+from jax.stages import Wrapped
 
 from jaxact import _compat
 from jaxact._accelerate import activations
@@ -46,19 +48,26 @@ def _first_result(call: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
     return call.replace(outvars=call.outvars[:1], params=narrow.params)
 
 
+_constants: weakref.WeakKeyDictionary[ClosedJaxpr, Wrapped] = weakref.WeakKeyDictionary()
+
+
+def _constants_of(body: ClosedJaxpr) -> Wrapped:
+    """Within a `jit` they stay out of the enclosing jaxpr, which may allow no constants."""
+    values = list(body.consts)
+    return _constants.setdefault(body, jax.jit(lambda: values))
+
+
 def _equations_of(
     call: JaxprEqn, body: ClosedJaxpr, results: list[Var | None], constants: dict[int, Var]
 ) -> Iterator[JaxprEqn]:
     """A call's equations on the caller's variables, and on new ones for all between."""
     jaxpr = body.jaxpr
     names: dict[Var, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
-    for variable, value in zip(jaxpr.constvars, body.consts, strict=True):
-        if id(value) not in constants:
-            constants[id(value)] = Var(variable.aval)
-            # Within a `jit` it stays out of the enclosing jaxpr, which may allow no constants.
-            stand_in = StandIn(call, jax.jit(lambda value=value: [value]))
-            yield stand_in.equation([], [constants[id(value)]])
-        names[variable] = constants[id(value)]
+    if body.consts:
+        own = [Var(variable.aval) for variable in jaxpr.constvars]
+        yield StandIn(call, _constants_of(body)).equation([], own)
+        for variable, value, new in zip(jaxpr.constvars, body.consts, own, strict=True):
+            names[variable] = constants.setdefault(id(value), new)
     wanted = [(atom, y) for atom, y in zip(jaxpr.outvars, results, strict=True) if y is not None]
     for atom, result in wanted:
         if isinstance(atom, Var):

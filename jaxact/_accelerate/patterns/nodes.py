@@ -1,6 +1,7 @@
 """A jaxpr as the matcher sees it: calls are entered, constants are known, and moves are skipped."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -49,6 +50,13 @@ class Scope:
                 and (inner := self.result_of(equation)) is not None
             ):
                 self.constants[equation.outvars[0]] = inner.constant
+
+    def starting_at(self, variables: Collection[Var]) -> "Scope":
+        """The same scope, in which it is not known where these variables come from."""
+        scope = copy.copy(self)
+        scope.producers = {v: e for v, e in self.producers.items() if v not in variables}
+        scope._calls = {}
+        return scope
 
     def result_of(self, call: JaxprEqn) -> "Node | None":
         """The result inside a call, if it may be entered."""

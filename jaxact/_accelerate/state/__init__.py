@@ -5,19 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jaxact._accelerate.state import haiku, keras, nnx, numpyro
+from jaxact._accelerate.context import Left, Report
+from jaxact._accelerate.state import haiku, keras, linen, nnx, numpyro
 from jaxact._accelerate.state.runner import Runner, Untraceable
 
 
 def carrying(
-    run: Runner, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    run: Runner,
+    report: Report | None,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
     """`fn(*args, **kwargs)`, through `run` if its changes of state can leave a trace."""
-    for library in (keras, haiku, numpyro):
+    for library in (linen, keras, haiku, numpyro):
         run = partial(library.carrying_state, run)
     try:
         return nnx.carrying_state(run, fn, args, kwargs)
     except Untraceable as error:
         reason = str(error)
+    if report is not None:
+        report.left.append(Left(getattr(fn, "__name__", type(fn).__name__), (), (), "", reason))
     warnings.warn(f"accelerate: the function runs without any swaps. {reason}", stacklevel=4)
     return fn(*args, **kwargs)

@@ -51,6 +51,28 @@ def carrying_state(run: Runner, thunk: Thunk) -> Any:
     return result
 
 
+def is_layer(x: object) -> bool:
+    return (keras := _keras()) is not None and isinstance(x, keras.Layer)
+
+
+def as_layer(layer: Any, call: Callable[..., Any]) -> Any:
+    """`call` as a layer that has the weights of `layer`, so that a model that holds it has too."""
+    return _wrapper_layer(_keras())(layer, call)
+
+
+@functools.cache
+def _wrapper_layer(keras: ModuleType) -> Callable[..., Any]:
+    class Accelerated(keras.Layer):  # type: ignore[name-defined]
+        def __init__(self, layer: Any, call: Callable[..., Any]) -> None:
+            super().__init__(name=f"accelerated_{layer.name}")
+            self.layer, self._accelerated, self.built = layer, call, True
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self._accelerated(*args, **kwargs)
+
+    return Accelerated
+
+
 @functools.cache
 def _recording_scope(keras: ModuleType) -> Callable[..., Any]:
     class RecordingScope(keras.StatelessScope):  # type: ignore[name-defined]

@@ -94,6 +94,17 @@ def carrying_state(
     return result
 
 
+def is_module(x: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Pytree)
+
+
+def allow_as_attribute(pytree_type: type) -> None:
+    """NNX refuses an attribute that holds arrays, unless it knows its type to be data."""
+    if (nnx := sys.modules.get("flax.nnx")) is not None:
+        nnx.register_data_type(pytree_type)
+
+
 def _is_stateful(nnx: ModuleType, x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable) and not _is_mutable_in_jax(nnx, x)
 

@@ -160,5 +160,6 @@ def _lengths(argument: str, lengths: Array | None, batch: Shape) -> Array:
         raise TypeError(f"{_NAME}: {argument} must be integers, got {lengths.dtype}.")
     lengths = _within_rank(lengths, len(batch))
     check_broadcasts(_NAME, argument, lengths.shape, batch)
-    lengths = jnp.clip(lengths, 0, min(jnp.iinfo(lengths.dtype).max, INT32_MAX))
+    most = min(jnp.iinfo(lengths.dtype).max, INT32_MAX)
+    lengths = jnp.where(lengths < 0, 0, jnp.where(lengths > most, most, lengths))  # For `jet`.
     return lengths.astype(np.int32)[..., None, None, None]

@@ -27,6 +27,7 @@ from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxact import _compat
+from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._core.avals import Partition, cast_to_varying, mesh_axes, shard_like
 from jaxact.shapes._core.sizes import Shape, is_empty
 
@@ -183,6 +184,9 @@ def spread(parameter: Array, x: Array, shape: Shape | None = None) -> Array:
     """
     aval = jax.typeof(parameter)
     reduced = _compat.reduced_axes(aval)
+    if not reduced and shape is not None and is_inline():  # K-FAC knows only this spelling.
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        return lax.broadcast_in_dim(parameter.reshape([shape[axis] for axis in kept]), shape, kept)
     if not reduced:
         return parameter if shape is None else parameter.reshape(shape)
     sizes = list((1,) * (x.ndim - aval.ndim) + aval.shape if shape is None else shape)

@@ -4,6 +4,7 @@ XLA cannot split a kernel's call, and would gather its operands. But explicit sh
 the operands' types, so the lowering can wrap the call in a `shard_map`.
 """
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,6 +56,10 @@ class Shards(NamedTuple):
             PartitionSpec(*(wanted.get(Source(i, axis)) for axis in range(x.ndim)))
             for i, x in enumerate(operands)
         ]
+        for (operand, position), partition in wanted.items():
+            devices = math.prod(mesh.shape[name] for name in mesh_axes(partition))
+            if operands[operand].shape[position] % devices:
+                return None
         used = [name for name in mesh.axis_names if name in mesh_axes(*wanted.values())]
         kept = [mesh_axes(*_compat.partitions(y)) for y in results]
         merged = [tuple(name for name in used if name not in own) for own in kept]

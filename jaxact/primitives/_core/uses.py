@@ -58,7 +58,11 @@ class Lowered(NamedTuple):
         """The program of the chosen candidate."""
         use, plan = self
         run = use.operator.computation(plan.choice.candidate, use.setting, use.vmaps, plan.params)
-        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.operands))
+        # The lowering traces it on a shard or under automatic sharding, never under the caller's.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return jax.make_jaxpr(run)(
+                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.operands)
+            )
 
 
 def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:

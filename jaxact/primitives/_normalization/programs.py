@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._core.setting import is_inline
 from jaxact.lowering._normalization.devices import across_devices
 from jaxact.lowering._normalization.operands import Coefficients, Moments
 from jaxact.lowering._normalization.portable import count_entries, deviation
@@ -79,6 +80,25 @@ def _apply(
     return call(narrow_dtype=exact_in, activation=activation)
 
 
+def _is_apart(scale: Array | None, bias: Array | None) -> bool:
+    """Inline, a scale and a bias are steps of their own, which is how K-FAC finds them."""
+    return is_inline() and (scale is not None or bias is not None)
+
+
+def _apply_apart(
+    name: str,
+    x: Array,
+    normalized: Array,
+    parameters: tuple[Array | None, Array | None],
+    axis: int,
+    activation: Following | None,
+) -> Array:
+    scale, bias = _scale_and_bias(name, *parameters, x, [axis])
+    y = normalized if scale is None else normalized * scale
+    y = y if bias is None else y + bias
+    return weak_like((y if activation is None else activation(y)).astype(x.dtype), x)
+
+
 def _is_one_entry(shape: Shape, axes: Sequence[int]) -> bool:
     return all(shape[axis] == 1 for axis in axes)
 
@@ -107,6 +127,9 @@ def batch_norm(
 ) -> tuple[Array, BatchStats]:
     name = "batch_norm"
     x, axes = as_float(name, x), other_axes(x.ndim, [axis])
+    if _is_apart(scale, bias):
+        y, stats = batch_norm(widen(x), None, None, where, eps, axis, axis_name, None)
+        return _apply_apart(name, x, y, (scale, bias), axis, activation), stats
     if activation is not None and (where is not None or _is_one_entry(x.shape, axes)):
         y, stats = batch_norm(widen(x), scale, bias, where, eps, axis, axis_name, None)
         return weak_like(activation(y).astype(x.dtype), x), stats
@@ -158,6 +181,9 @@ def batch_norm_inference(
 ) -> Array:
     name = "batch_norm_inference"
     x = as_float(name, x)
+    if _is_apart(scale, bias):
+        y = batch_norm_inference(widen(x), mean, var, None, None, eps, axis, None)
+        return _apply_apart(name, x, y, (scale, bias), axis, activation)
     mean, var = _parameter(name, "mean", mean, x, [axis]), _parameter(name, "var", var, x, [axis])
     center = lax.stop_gradient(jnp.where(jnp.isfinite(mean), mean, 0.0))
     moments = Moments(jnp.ones_like(center), center, mean - center, var)
@@ -252,6 +278,9 @@ def group_norm(
     x = as_float(name, x)
     dtype, rank = x.dtype, x.ndim
     channel = 1 - rank if channels_first else -1
+    if _is_apart(scale, bias):
+        y = group_norm(widen(x), None, None, eps, grouped_shape, channels_first, None)
+        return _apply_apart(name, x, y, (scale, bias), channel, activation)
     # The axes of the grouped data that count the examples and the groups.
     example, group = -rank - 1, channel - 1
     per_channel = reduced_shape(grouped_shape, other_axes(rank + 1, [example, group, channel]))
