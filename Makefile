@@ -67,7 +67,12 @@ sanitize: $(VENV)/test.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.installed: pyproject.toml $(NATIVE) | $(BIN)/python
-	@echo "Installing jaxact[$*] into $(VENV); the first build takes a few minutes."
-	$(BIN)/pip install --quiet --config-settings=build-dir=$(VENV)/build --editable '.[$*]'
+$(VENV)/built: pyproject.toml $(NATIVE) | $(BIN)/python
+	@echo "Building jaxact into $(VENV), which takes a few minutes."
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Asked for by name, pip keeps the build above and adds only the extra's packages.
+$(VENV)/%.installed: $(VENV)/built
+	$(BIN)/pip install --quiet 'jaxact[$*]'
 	touch $@
