@@ -20,6 +20,7 @@ from libraries import ACTIVATIONS, Jaxact, StockJax
 from workloads import Workload, first_order, norm, pool, softmax, unary, variant
 
 import jaxact
+from jaxact._accelerate import context
 
 MODES = ("forward", "both")
 _MOST_VALUES = 2**26
@@ -147,6 +148,7 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
+    context.default_platform = lambda: "cuda"  # `accelerate` chooses its swaps as on a GPU.
     estimate(jax.numpy.exp, jax.ShapeDtypeStruct((8,), "float32"))  # The first compiles slowly.
 
     sets = {

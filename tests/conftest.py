@@ -2,6 +2,9 @@ import os
 
 import hypothesis
 import jax
+import pytest
+
+from jaxact._accelerate import context
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
@@ -19,3 +22,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def every_family_is_swapped_on_a_gpu(monkeypatch):
+    if jax.default_backend() == "gpu":
+        monkeypatch.setattr(context, "SLOWER_ON_GPU", ())

@@ -109,6 +109,23 @@ def test_an_implementation_block_inside_is_honoured(wrap):
     assert settings[:3] == ["portable", "auto", "auto"] and set(settings[3:]) == {"portable"}
 
 
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_a_gpu_keeps_jax_s_softmax_and_norms_unless_they_are_named(platform, monkeypatch):
+    monkeypatch.undo()  # Of conftest.py's fixture.
+
+    def swapped(fn):
+        records = explain(fn, X, platform=platform)
+        return {record.operator.removeprefix("jaxact_") for record in records}, records.left
+
+    slower = OPERATORS["softmax"] | OPERATORS["norm"]
+    operators, left = swapped(accelerate(model))
+    assert operators.isdisjoint(slower) and operators >= {"conv", "max_pool", "tanh"}
+    assert {one.operator for one in left if "on a GPU" in one.reason} == slower
+    assert swapped(accelerate(jax.grad(model)))[0].isdisjoint(slower)
+    assert swapped(accelerate(model, only=["softmax", "norm"]))[0] >= slower
+    assert swapped(accelerate(accelerate(model), only="norm"))[0] >= OPERATORS["norm"]
+
+
 def windows(x, kernel):
     x = nn.max_pool(depthwise(x, kernel), (3, 3), (2, 2))
     return jnp.tanh(nn.avg_pool(x, (2, 2), (1, 1))).sum()

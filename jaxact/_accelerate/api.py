@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxact._accelerate import rewrite, state
-from jaxact._accelerate.context import Context, Refusal, read_choice, recording
+from jaxact._accelerate.context import Choice, Context, read_choice, recording
 from jaxact._accelerate.state import keras, nnx
 from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._core.arguments import Operand, as_array
@@ -72,7 +72,7 @@ class _Accelerated:
     """As a pytree it has the leaves of what it wraps, so that an optimiser still finds them."""
 
     __wrapped__: Callable[..., Any]
-    refusals: tuple[Refusal, ...] = dataclasses.field(metadata={"static": True})
+    choice: Choice = dataclasses.field(metadata={"static": True})
 
     def __post_init__(self) -> None:
         names = ("__module__", "__name__", "__qualname__", "__doc__")
@@ -84,9 +84,9 @@ class _Accelerated:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_inline():
             return self.__wrapped__(*args, **kwargs)
-        context = Context.current(self.refusals)
+        context = Context.current(self.choice)
         run = functools.partial(_run_swapped, context)
-        with recording(self.refusals):
+        with recording(self.choice.refusals):
             return state.carrying(run, context.report, self.__wrapped__, args, kwargs)
 
 

@@ -80,17 +80,37 @@ class Refusal(NamedTuple):
     reason: str
 
 
-def read_choice(
-    only: str | Iterable[str] | None, skip: str | Iterable[str] | None
-) -> tuple[Refusal, ...]:
-    """The families that the arguments of `accelerate` rule out."""
+class Choice(NamedTuple):
+    """The arguments of `accelerate`."""
+
+    refusals: tuple[Refusal, ...]  # The families that they rule out.
+    has_only: bool
+
+
+def read_choice(only: str | Iterable[str] | None, skip: str | Iterable[str] | None) -> Choice:
     wanted = FAMILIES if only is None else _read_families("only", only)
     skipped = [] if skip is None else _read_families("skip", skip)
-    return tuple(
+    refusals = tuple(
         Refusal(family, f"{'skip= names' if family in skipped else 'only= omits'} {family!r}")
         for family in FAMILIES
         if family in skipped or family not in wanted
     )
+    return Choice(refusals, has_only=only is not None)
+
+
+# Their error bounds cost passes over memory, by the estimates in docs/gpu.md.
+SLOWER_ON_GPU: tuple[Family, ...] = ("softmax", "norm")
+
+
+def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
+    if platform in dispatch.CPU:
+        return []
+    if platform in ("gpu", *dispatch.GPU):
+        reason = "on a GPU, jaxact's is more accurate but slower. Name {!r} in only= to swap it"
+        slower = () if choice.has_only else SLOWER_ON_GPU
+        return [Refusal(family, reason.format(family)) for family in slower]
+    reason = f"jaxact has no form that is tuned for {platform}"
+    return [Refusal("conv", reason), Refusal("pool", reason)]
 
 
 _SCOPES = {
@@ -129,13 +149,10 @@ class Context(NamedTuple):
     source: str = ""  # For the report: where the caller's code has the equation that holds it.
 
     @classmethod
-    def current(cls, chosen: tuple[Refusal, ...]) -> "Context":
+    def current(cls, choice: Choice) -> "Context":
         report = _report.value
         platform = default_platform() if report is None else report.platform
-        if platform in ("gpu", *dispatch.CPU, *dispatch.GPU):
-            return cls(chosen, report)
-        reason = f"jaxact has no form that is tuned for {platform}"
-        return cls((*chosen, Refusal("conv", reason), Refusal("pool", reason)), report)
+        return cls((*choice.refusals, *_platform_refusals(platform, choice)), report)
 
     def at(self, equation: JaxprEqn) -> "Context":
         """That of an equation, and of the jaxprs in it."""
