@@ -1,25 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
-project(jaxact LANGUAGES NONE)
+project(jaxact LANGUAGES CXX)
 
-# The kernels are optional: without a compiler that can build them, only Python is installed.
-include(CheckLanguage)
-check_language(CXX)
-if(CMAKE_CXX_COMPILER)
-  enable_language(CXX)
-  set(CMAKE_CXX_STANDARD 17)
-  include(CheckCXXSourceCompiles)
-  check_cxx_source_compiles([[
-    #include <optional>
-    typedef float F __attribute__((vector_size(16)));
-    typedef int I __attribute__((vector_size(16)));
-    struct { int designated; } s{.designated = 0};
-    int main() { F f{}; return __builtin_convertvector(f < f ? f : f, I)[0]; }
-  ]] HAS_VECTOR_EXTENSIONS)
-endif()
-if(NOT HAS_VECTOR_EXTENSIONS)
-  message(WARNING "No working GCC or Clang: jaxact is installed without its native kernels.")
-  return()
-endif()
+# The kernels need the vector extensions of GCC or Clang. pyproject.toml says what a failure leads to.
+set(CMAKE_CXX_STANDARD 17)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)

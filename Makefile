@@ -4,9 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 
-.PHONY: demo test lint compare bench models transformers gpu-estimate accuracy large sanitize
+# Here a fault in the C++ must stop the build, and not leave a package without kernels.
+export JAXACT_REQUIRE_KERNELS ?= 1
+
+.PHONY: demo test lint docs compare bench models transformers gpu-estimate accuracy large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
+# These run the kernels, and share one build of them.
+demo test compare bench models transformers accuracy large: $(VENV)/built
+
+demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
 	$(BIN)/python examples/train_digits.py
 
@@ -17,6 +24,9 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(VENV)/docs.installed  # The manual, in build/site.
+	$(BIN)/mkdocs build --strict
 
 compare: $(VENV)/compare.installed  # Against PyTorch: random configurations, and its own samples.
 	$(BIN)/python tests/compare_torch.py
@@ -64,15 +74,21 @@ sanitize: $(VENV)/test.installed
 		$(BIN)/python tests/native_cases.py 100 $(ROUNDS) || exit; \
 	done
 
+include tools/toolchains.mk
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/built: pyproject.toml $(NATIVE) | $(BIN)/python
-	@echo "Building jaxact into $(VENV), which takes a few minutes."
+$(VENV)/linked: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
+	touch $@
+
+$(VENV)/built: $(VENV)/linked $(NATIVE)
+	@echo "Building jaxact's kernels into $(VENV), which takes a few minutes."
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Asked for by name, pip keeps the build above and adds only the extra's packages.
-$(VENV)/%.installed: $(VENV)/built
+# Asked for by name, pip keeps the package above and adds only the extra's requirements.
+$(VENV)/%.installed: $(VENV)/linked
 	$(BIN)/pip install --quiet 'jaxact[$*]'
 	touch $@

@@ -115,7 +115,7 @@ def _record(lowered: Lowered) -> Record:
     if not candidate.native:
         # The last kernel in a list is the most general, so its reason holds for all.
         if reasons := [refusal.reason for refusal in refusals if refusal.candidate.native]:
-            declined["native"] = reasons[-1]
+            declined["native"] = lowered.choice.missed or reasons[-1]
         implementation = _stablehlo_name(target.platform)
         reason = dispatch.why_only_portable(target, use.operands)
         if reason is not None and implementation != "portable":

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from operators import TYPICAL, values
 
 import jaxact
+from jaxact.lowering._core import dispatch
 from jaxact.lowering._core.setting import Setting, current_setting, use_setting
 from jaxact.lowering._native import library
 from jaxact.primitives._linear import operators
@@ -212,6 +213,30 @@ def test_without_kernels_explain_says_why(monkeypatch):
     assert not jaxact.load_native()
     (record,) = jaxact.explain(pool, WIDE[:1], platform="cpu")
     assert (record.implementation, record.declined) == ("cpu", {"native": "they were not built"})
+
+
+def test_without_kernels_the_first_call_that_wants_one_warns(monkeypatch):
+    monkeypatch.setattr(library, "status", lambda: library.Status(problem="they were not built"))
+    dispatch.warn_once_of_missing_kernels.cache_clear()
+    x, kernel = np.ones((3, 16, 16, 24), np.float32), np.ones((3, 3, 1, 24), np.float32)
+
+    def depthwise(x):
+        return jaxact.conv(x, kernel, groups=24)
+
+    def lower(fn, x, **options):  # Each `lambda` is new to JAX's caches.
+        return jax.jit(lambda x: fn(x)).trace(x).lower(**options)
+
+    lower(jaxact.softmax, x[0, 0, 0])  # No kernel takes so few values.
+    lower(depthwise, x.astype(np.complex64))
+    lower(depthwise, x, lowering_platforms=("cuda",))
+    jax.export.export(jax.jit(depthwise), platforms=["cpu"])(x)
+    with jaxact.implementation("xla"):
+        lower(depthwise, x)
+    assert jaxact.explain(depthwise, x)[0].declined == {"native": "they were not built"}
+    with pytest.warns(RuntimeWarning, match="because they were not built") as caught:
+        lower(depthwise, x)
+        lower(pool, x)
+    assert len(caught) == 1
 
 
 def test_python_m_jaxact():

@@ -98,7 +98,7 @@ def read_choice(only: str | Iterable[str] | None, skip: str | Iterable[str] | No
     return Choice(refusals, has_only=only is not None)
 
 
-# Their error bounds cost passes over memory, by the estimates in docs/gpu.md.
+# Their error bounds cost further passes over memory, which `make gpu-estimate` counts.
 SLOWER_ON_GPU: tuple[Family, ...] = ("softmax", "norm")
 
 

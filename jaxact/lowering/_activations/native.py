@@ -52,7 +52,7 @@ def _run(activation: Activation, *operands: Array, order: int = 0, **options: ob
 
 
 def unsupported_isa() -> str | None:
-    is_baseline = library.loaded().isa == "baseline"
+    is_baseline = library.isa() == "baseline"
     return "the kernels' error bounds hold from AVX2 on" if is_baseline else None
 
 
@@ -79,7 +79,7 @@ def _loses(
     if target.examples * math.prod(x.shape) < _LEAST_VALUES:
         return "so few values are best fused"
     if activation.length is Length.MEDIUM:
-        keeps_up = library.loaded().lanes <= _XLA_LANES and x.dtype == np.float32
+        keeps_up = library.lanes() <= _XLA_LANES and x.dtype == np.float32
     else:
         keeps_up = activation.length is Length.SHORT
     if keeps_up and not _splits_rows_unevenly((target.examples, *x.shape)):

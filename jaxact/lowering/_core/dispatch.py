@@ -1,6 +1,8 @@
 """Chooses among a primitive's candidates. Both the lowering and `explain` ask `choose`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jax import Array
@@ -56,6 +58,7 @@ class Candidate(NamedTuple):
       loses: says why a later candidate is faster at one, from the call's work alone.
       niche: whether it suits few calls, and a more general kernel comes after it.
       native: whether it calls a C++ kernel.
+      why_missing: says why this process lacks that kernel, or gives None.
       composite: whether it binds other jaxact primitives, which then make their own choices.
     """
 
@@ -66,6 +69,7 @@ class Candidate(NamedTuple):
     loses: Declines = accepts_all
     niche: bool = False
     native: bool = False
+    why_missing: Callable[[], str | None] = lambda: None
     composite: bool = False
 
 
@@ -81,11 +85,17 @@ def as_in_jax(run: Formula, declines: Declines = accepts_all) -> Candidate:
 class Refusal(NamedTuple):
     candidate: Candidate
     reason: str
+    is_missed: bool = False  # It would have taken the call, but its kernel is missing.
 
 
 class Choice(NamedTuple):
     candidate: Candidate
     refusals: list[Refusal]  # Of the platform's candidates that were asked before it.
+
+    @property
+    def missed(self) -> str | None:
+        """Why the kernel that the call wanted is missing, or None."""
+        return next((refusal.reason for refusal in self.refusals if refusal.is_missed), None)
 
 
 def choose(
@@ -96,28 +106,37 @@ def choose(
 ) -> Choice:
     """The first candidate that takes the call. The last in a list is portable, and takes any."""
     refusals: list[Refusal] = []
-    for candidate, reason in ask(candidates, target, operands, params):
-        if reason is None:
+    for candidate in sorted(candidates, key=lambda other: other.name != target.setting.form):
+        if candidate.platforms and target.platform not in candidate.platforms:
+            continue
+        if reason := _reason_against(candidate, target, operands, params):
+            refusals.append(Refusal(candidate, reason))
+        elif reason := candidate.why_missing():
+            refusals.append(Refusal(candidate, reason, is_missed=True))
+        else:
             return Choice(candidate, refusals)
-        refusals.append(Refusal(candidate, reason))
     raise NotImplementedError(f"Every candidate declined: {refusals}")
 
 
-def ask(
-    candidates: Sequence[Candidate],
-    target: Target,
-    operands: Sequence[Shaped],
-    params: Mapping[str, object],
-) -> Iterator[tuple[Candidate, str | None]]:
-    """Each of the platform's candidates in turn, with why it declines the call, or None."""
-    for candidate in sorted(candidates, key=lambda other: other.name != target.setting.form):
-        if not candidate.platforms or target.platform in candidate.platforms:
-            reason = _ruled_out(candidate, target, operands)
-            reason = reason or candidate.declines(target, *operands, **params)
-            is_forced = target.setting.ignores_speed and not candidate.niche
-            if not is_forced and candidate.name != target.setting.form:
-                reason = reason or candidate.loses(target, *operands, **params)
-            yield candidate, reason
+def _reason_against(
+    candidate: Candidate, target: Target, operands: Sequence[Shaped], params: Mapping[str, object]
+) -> str | None:
+    reason = _ruled_out(candidate, target, operands)
+    reason = reason or candidate.declines(target, *operands, **params)
+    is_forced = target.setting.ignores_speed and not candidate.niche
+    if is_forced or candidate.name == target.setting.form:
+        return reason
+    return reason or candidate.loses(target, *operands, **params)
+
+
+@functools.cache
+def warn_once_of_missing_kernels(reason: str) -> None:
+    warnings.warn(
+        f"jaxact runs without its C++ kernels, and so more slowly, because {reason}. Set "
+        "JAXACT_IMPLEMENTATION=xla to accept that without this warning.",
+        RuntimeWarning,
+        stacklevel=1,  # The callers are JAX's lowering rules.
+    )
 
 
 def why_only_portable(target: Target, operands: Sequence[Shaped]) -> str | None:

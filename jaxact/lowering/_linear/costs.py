@@ -64,7 +64,7 @@ def matrix_kernel_loses(
 def plane_kernel_loses(
     role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
-    geometry, lanes = layer.geometry, library.loaded().lanes
+    geometry, lanes = layer.geometry, library.lanes()
     read, written = _read_and_written(role, layer)
     if geometry.rank == 0:
         is_large = math.prod(data.shape[:-1]) >= _LEAST_PLANE_ROWS

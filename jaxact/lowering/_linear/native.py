@@ -135,7 +135,7 @@ def _pairs_decline(
 
 
 def _pairs_lose(role: costs.Role, target: Target, *operands: Shaped, **params: Any) -> str | None:
-    if not library.loaded().multiplies_bfloat16:
+    if not library.multiplies_bfloat16():
         return "this CPU has no AVX512-BF16"
     return costs.matrix_kernel_loses(role, target, *operands, **params)
 

@@ -46,16 +46,21 @@ def native_candidate(
     niche: bool = False,
 ) -> Candidate:
     """A candidate whose `run` calls a kernel. It also declines wherever none can run."""
-    return Candidate(name, run, CPU, first_reason(_no_kernels, declines), loses, niche, native=True)
+    declines = first_reason(_needs_stablehlo, declines)
+    return Candidate(name, run, CPU, declines, loses, niche, native=True, why_missing=_why_missing)
 
 
-def _no_kernels(target: Target, *_: Shaped, **__: object) -> str | None:
+def _needs_stablehlo(target: Target, *_: Shaped, **__: object) -> str | None:
     if target.exported:
         return "an exported program must run without jaxact"
     if target.partitioned and target.explicit:
         return "the call is sharded along an axis that a kernel needs whole"
     if target.partitioned:
         return "the program is sharded automatically; kernels run inside shard_map"
+    return None
+
+
+def _why_missing() -> str | None:
     return library.status().problem
 
 

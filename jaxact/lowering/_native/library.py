@@ -21,6 +21,10 @@ ISAS = ("baseline", "avx2", "avx512")
 Attributes: TypeAlias = Mapping[str, np.float64 | np.ndarray]
 
 _FOLDER = Path(__file__).parent
+_NOT_BUILT = (
+    "the kernels were not built when jaxact was installed (they need GCC or Clang as the C++ "
+    "compiler, and `pip install --verbose` shows why their build fails)"
+)
 
 
 class _Attribute(ctypes.Structure):
@@ -58,14 +62,8 @@ class Library:
         """The instruction sets that this CPU runs."""
         return ISAS[: self._dll.jaxact_best_isa() + 1]
 
-    @property
-    def lanes(self) -> int:
-        """The number of floats in a vector."""
-        return 4 << ISAS.index(self.isa)
-
-    @property
-    def multiplies_bfloat16(self) -> bool:
-        return self.isa == "avx512" and bool(self._dll.jaxact_has_avx512_bf16())
+    def has_avx512_bf16(self) -> bool:
+        return bool(self._dll.jaxact_has_avx512_bf16())
 
     def register(self) -> None:
         # A handler that jaxlib refuses would stop the backend from starting. Once it has started,
@@ -122,7 +120,7 @@ def status() -> Status:
     cap = one_of("jaxact", "JAXACT_MAX_ISA", os.environ.get("JAXACT_MAX_ISA") or ISAS[-1], ISAS)
     try:
         if not library_path("baseline").exists():
-            return Status(problem="no working C++ compiler was found when jaxact was installed")
+            return Status(problem=_NOT_BUILT)
         allowed = Library("baseline").supported_isas()[: ISAS.index(cap) + 1]
         library = Library(allowed[-1])
         library.register()
@@ -134,10 +132,25 @@ def status() -> Status:
 
 
 def loaded() -> Library:
-    """For a native candidate that has not declined."""
+    """For a native candidate that was chosen."""
     library = status().library
-    assert library is not None, "Without a library, every native candidate declines."
+    assert library is not None, "Without a library, no native candidate is chosen."
     return library
+
+
+def isa() -> str:
+    """The loaded library's. With none, AVX2 stands in, to tell which calls want a kernel."""
+    library = status().library
+    return "avx2" if library is None else library.isa
+
+
+def lanes() -> int:
+    """The number of floats in a vector."""
+    return 4 << ISAS.index(isa())
+
+
+def multiplies_bfloat16() -> bool:
+    return isa() == "avx512" and loaded().has_avx512_bf16()
 
 
 def library_path(isa: str) -> Path:

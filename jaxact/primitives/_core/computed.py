@@ -173,6 +173,8 @@ class Computed:
             platform, setting, _compat.is_partitioned(ctx), exported=_compat.is_export(ctx)
         )
         plan = self.plan(target, operands, vmaps, params)
+        if plan.choice.missed is not None:
+            dispatch.warn_once_of_missing_kernels(plan.choice.missed)
         computation = self.computation(plan.choice.candidate, setting, vmaps, plan.params)
 
         def compute(*arrays: Array) -> list[Array]:

@@ -38,7 +38,9 @@ void deal(T* __restrict line, Index ways, Index count, T* __restrict slabs, Inde
   if constexpr (Ways > 1) {
     if (ways != Ways) return deal<Collect, Ways - 1>(line, ways, count, slabs, spacing);
     count = round_up(count, kLanes);
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (Index i = 0; i < count; ++i) {
       for (int way = 0; way < Ways; ++way) {
         T &here = line[i * Ways + way], &there = slabs[way * spacing + i];
