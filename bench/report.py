@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import numpy as np
+
 Row = dict[str, Any]
 MODES = ("forward", "both")
 PEERS = {"torch": "PyTorch", "jax": "stock JAX"}
@@ -94,25 +96,28 @@ def details(rows: list[Row], ceilings: dict[str, float]) -> str:
 
 
 def chart(rows: list[Row], path: Path) -> None:
+    """A dot for each pair, and a bar at each family's geometric mean."""
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(figsize=(9, 1 + 0.22 * len(rows)), layout="constrained")
-    for mode, marker in zip(MODES, "os", strict=True):
-        for name, color in (("jaxact", "tab:blue"), ("jax", "tab:gray")):
-            ratios = [row[mode]["torch"] / row[mode][name] for row in rows]
-            face = color if mode == "both" else "none"
-            label = f"{PEERS.get(name, name)}, {mode}"
-            axes.scatter(
-                ratios, range(len(rows)), 18, face, marker=marker, edgecolors=color, label=label
-            )
-    axes.axvline(1, color="tab:red", linewidth=1)
-    axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=7)
-    axes.set(
-        xscale="log", xlabel="speed relative to PyTorch (right is faster)", ylim=(len(rows), -1)
-    )
-    axes.grid(alpha=0.2)
-    axes.legend(fontsize=8)
-    figure.savefig(path, dpi=110)
+    families = list(dict.fromkeys(row["family"] for row in rows))
+    figure, panels = plt.subplots(1, 2, figsize=(9, 2.7), sharey=True, layout="constrained")
+    for axes, peer in zip(panels, ("jax", "torch"), strict=True):
+        for height, family in enumerate(families):
+            ratios = speedups([row for row in rows if row["family"] == family], peer)
+            heights = height + np.linspace(-0.25, 0.25, len(ratios))
+            colors = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+            axes.scatter(ratios, heights, 9, colors, alpha=0.7, linewidths=0)
+            axes.vlines(geometric_mean(ratios), height - 0.4, height + 0.4, "black", linewidth=2)
+        axes.axvline(1, color="gray", linewidth=1)
+        axes.set(xscale="log", title=f"jaxact's speed over {PEERS[peer]}'s")
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.spines[["top", "right"]].set_visible(False)
+    labels = [family.replace("grouped", "grouped conv") for family in families]
+    panels[0].set_yticks(range(len(families)), labels)
+    panels[0].invert_yaxis()
+    legend = "A dot is one random call, forward or with gradients. A bar is the geometric mean."
+    figure.supxlabel(legend, fontsize=9)
+    figure.savefig(path, dpi=130)
 
 
 def main() -> None:
@@ -133,7 +138,7 @@ def main() -> None:
     for name, block in blocks.items():
         text = re.sub(f"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{block}\n\2", text, flags=re.S)
     args.page.write_text(text)
-    chart(named, args.page.with_suffix(".png"))
+    chart([row for row in rows if row["set"] == "drawn"], args.page.with_suffix(".png"))
 
 
 if __name__ == "__main__":

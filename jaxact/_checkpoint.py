@@ -35,10 +35,21 @@ def checkpoint_policy(policy: Policy | None) -> Policy | None:
     `dense` counts as a `dot_general`, the convolutions as a `conv_general_dilated`, and attention
     as a `dot_general` with batch axes. `accelerate` does this for the checkpoints that it enters.
 
-    >>> policy = jaxact.checkpoint_policy(jax.checkpoint_policies.dots_saveable)
-    >>> layer = jax.checkpoint(lambda w: jnp.sin(jaxact.dense(jnp.ones((5, 3)), w)), policy=policy)
-    >>> print([x.shape for x in jax.tree.leaves(jax.vjp(layer, jnp.ones((3, 2)))[1])])
-    [(5, 2)]
+    Args:
+      policy: one such as `jax.checkpoint_policies.dots_saveable`, or None.
+
+    Returns:
+      A policy to pass to `jax.checkpoint`, or None for None.
+
+    Raises:
+      TypeError: if `policy` is neither callable nor None.
+
+    Examples:
+      >>> policy = jaxact.checkpoint_policy(jax.checkpoint_policies.dots_saveable)
+      >>> x = jnp.ones((5, 3))
+      >>> layer = jax.checkpoint(lambda w: jnp.sin(jaxact.dense(x, w)), policy=policy)
+      >>> print([x.shape for x in jax.tree.leaves(jax.vjp(layer, jnp.ones((3, 2)))[1])])
+      [(5, 2)]
     """
     if policy is not None and not callable(policy):
         raise TypeError(

@@ -67,15 +67,24 @@ def explain(
     that were asked before it, each with its reason. An operator that runs as its `"decomposition"`
     is followed by the primitives in that.
 
-    The result's `left` lists what `accelerate` left to JAX although it is of a kind that it swaps.
-    Each entry has the `operator`, `shapes` and `dtypes`, its `source` in your code, and a `reason`.
+    Args:
+      fn: any function that `jit` can trace.
+      *args: its arguments: arrays, `jax.ShapeDtypeStruct`s or anything else.
+      platform: `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`. It defaults to where `fn` would run.
+      **kwargs: its keyword arguments.
 
-    `platform` is `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`, and defaults to where it would run.
-    Arguments may be arrays, `jax.ShapeDtypeStruct`s or anything else.
+    Returns:
+      A list of records, which prints as a table. Its attribute `left` lists what `accelerate` left
+      to JAX although it is of a kind that it swaps. Each entry there has the `operator`, `shapes`
+      and `dtypes`, its `source` in your code, and a `reason`.
 
-    >>> print(jaxact.explain(jaxact.dense, jnp.ones((4, 10)), jnp.ones((10, 2)), platform="cuda"))
-    operator      implementation  form    operands                     declined
-    jaxact_dense  gpu             cublas  float32[4,10] float32[10,2]
+    Raises:
+      ValueError: if the platform is unknown.
+
+    Examples:
+      >>> print(jaxact.explain(jaxact.dense, jnp.ones((4, 10)), jnp.ones((10, 2)), platform="cuda"))
+      operator      implementation  form    operands                     declined
+      jaxact_dense  gpu             cublas  float32[4,10] float32[10,2]
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     given = _platform_of(leaves) if platform is None else platform

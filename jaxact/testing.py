@@ -28,14 +28,23 @@ def assert_implementations_agree(
 ) -> None:
     """Runs `fn(*args)` and its gradient under each implementation, and compares with "portable".
 
-    The gradient is taken by every floating-point array among `args`, for a fixed random cotangent.
-    Sums may be ordered differently, so an entry may differ by `tolerance` times the largest finite
-    entry of its array: by default 256 machine epsilons, or 4 in half precision. NaNs, infinities
-    and integers must match exactly. A gradient that is nothing but rounding errors, such as that of
-    a bias before a batch norm, is measured against the largest gradient instead.
+    NaNs, infinities and integers must match exactly. A gradient that is nothing but rounding
+    errors, such as that of a bias before a batch norm, is measured against the largest gradient.
 
-    >>> x = jnp.arange(32.0).reshape(4, 4, 2)
-    >>> jaxact.testing.assert_implementations_agree(lambda x: jaxact.max_pool(x, (2, 2)), x)
+    Args:
+      fn: a function that calls jaxact's operators.
+      *args: its arguments. The gradient is taken by every floating-point array among them, for a
+        fixed random cotangent.
+      tolerance: how far an entry may differ, as a share of its array's largest finite entry, since
+        sums may be ordered differently. It defaults to 256 machine epsilons, or 4 in half
+        precision.
+
+    Raises:
+      AssertionError: if a value or a gradient differs.
+
+    Examples:
+      >>> x = jnp.arange(32.0).reshape(4, 4, 2)
+      >>> jaxact.testing.assert_implementations_agree(lambda x: jaxact.max_pool(x, (2, 2)), x)
     """
     value, gradient, rescaled = _run("portable", fn, args, _PROBES)
     overall = max(map(_largest, jax.tree.leaves(gradient)), default=0)

@@ -1,8 +1,8 @@
 """Runs the examples in the public docstrings, the README and the pages under docs/."""
 
 import doctest
+import inspect
 import re
-import runpy
 from pathlib import Path
 
 import jax
@@ -13,7 +13,7 @@ from harness import on_cpu
 import jaxact
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|pycon)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -63,6 +63,17 @@ def test_page(page, tmp_path, monkeypatch):
                 exec(compile("\n" * line + code, str(page), "exec"), names)
 
 
-def test_the_reference_is_current():
-    writer = runpy.run_path(str(ROOT / "tools" / "write_reference.py"))
-    assert writer["PAGE"].read_text() == writer["page"](), "Run tools/write_reference.py."
+@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isfunction(PUBLIC[name])])
+def test_a_docstring_has_its_sections_and_cites_no_file(name):
+    text, signature = inspect.getdoc(PUBLIC[name]), inspect.signature(PUBLIC[name])
+    sections = dict(re.findall(r"^(\w+):\n(.*?)(?:\n\n|\Z)", text, re.MULTILINE | re.DOTALL))
+    arguments = re.findall(r"^  \**(\w+):", sections.get("Args", ""), re.MULTILINE)
+    assert arguments == list(signature.parameters)
+    assert ("Returns" in sections) == (signature.return_annotation is not None)
+    assert "Raises" in sections and not re.search(r"\.(md|py)\b", text)
+
+
+def test_the_reference_has_every_public_name_once():
+    pages = (page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = [name for text in pages for name in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
+    assert sorted(listed) == sorted(PUBLIC)

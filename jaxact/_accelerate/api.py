@@ -32,20 +32,29 @@ def accelerate(
 
     Convolutions, pooling, activations, softmax, normalisations, attention and cross-entropy are
     swapped, also inside `jit`, control flow, `checkpoint` and `shard_map`. Functions with a user's
-    own derivative rule are left whole. docs/porting.md has the full list, and `explain` shows what
-    a given model gets.
+    own derivative rule are left whole. `explain` shows what a given model gets.
 
-    `fn` is traced on each call, so it must be traceable as under `jit`, but its arguments may be
-    anything. It may be a loss, as in `jax.jit(jax.grad(accelerate(loss)))`, or a whole training
-    step. The state of Flax NNX, Keras and Haiku is updated as usual. If `fn` is a pytree, such as
-    an Equinox or NNX module, or a Keras layer, so is the result.
+    Args:
+      fn: a model, a loss or a whole training step. It is traced on each call, so it must be
+        traceable as under `jit`, but its arguments may be anything.
+      only: one or several of the families `"activation"`, `"softmax"`, `"loss"`, `"attention"`,
+        `"dense"`, `"conv"`, `"pool"` and `"norm"`. By default all are swapped, except softmax and
+        norms on a GPU.
+      skip: families to leave to JAX.
 
-    `only` and `skip` each take one or several of the families `"activation"`, `"softmax"`,
-    `"loss"`, `"attention"`, `"dense"`, `"conv"`, `"pool"` and `"norm"`.
+    Returns:
+      A function with `fn`'s arguments and results, which updates the state of Flax NNX, Keras and
+      Haiku as usual. If `fn` is a pytree, such as an Equinox or NNX module, or a Keras layer, so is
+      the result.
 
-    >>> fast = jaxact.accelerate(lambda x, train: jax.nn.sigmoid(x) if train else x)
-    >>> print(f"{jax.grad(fast)(20.0, train=True):.4e}")
-    2.0612e-09
+    Raises:
+      TypeError: if `fn` is not callable.
+      ValueError: if a family is unknown.
+
+    Examples:
+      >>> fast = jaxact.accelerate(lambda x, train: jax.nn.sigmoid(x) if train else x)
+      >>> print(f"{jax.grad(fast)(20.0, train=True):.4e}")
+      2.0612e-09
     """
     if not callable(fn):
         raise TypeError(
@@ -128,13 +137,34 @@ def conv_general_dilated(
 ) -> Array:
     """`jax.lax.conv_general_dilated`, computed by `conv` or `conv_transpose` where they apply.
 
-    It fits the `conv_general_dilated=` argument of Flax's `Conv`. The arguments, results and errors
-    are lax's, and lax itself gets the calls that jaxact has no better way to do: batch groups,
-    integers, `out_sharding`, more than three spatial axes, or both strides and `lhs_dilation`.
+    It fits the `conv_general_dilated=` argument of Flax's `Conv`. lax itself gets integers, more
+    than three spatial axes, and the calls that are marked below.
 
-    >>> x, kernel = jnp.array([[[1.0, 2.0, 3.0]]]), jnp.array([[[1.0, 10.0]]])
-    >>> print(jaxact.conv_general_dilated(x, kernel, (1,), "VALID"))
-    [[[21. 32.]]]
+    Args:
+      lhs: the data.
+      rhs: the kernel.
+      window_strides: a stride for each spatial axis.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, or a `(low, high)` pair for each spatial axis.
+      lhs_dilation: the data's dilation. Together with strides, it leaves the call to lax.
+      rhs_dilation: the kernel's dilation.
+      dimension_numbers: the three layouts, as lax takes them.
+      feature_group_count: the number of groups of channels.
+      batch_group_count: more than 1 leaves the call to lax.
+      precision: as in lax.
+      preferred_element_type: as in lax.
+      out_sharding: any but None leaves the call to lax.
+
+    Returns:
+      What lax returns, up to rounding.
+
+    Raises:
+      TypeError: where lax raises it.
+      ValueError: where lax raises it.
+
+    Examples:
+      >>> x, kernel = jnp.array([[[1.0, 2.0, 3.0]]]), jnp.array([[[1.0, 10.0]]])
+      >>> print(jaxact.conv_general_dilated(x, kernel, (1,), "VALID"))
+      [[[21. 32.]]]
     """
     return accelerate(lax.conv_general_dilated)(
         as_array("conv_general_dilated", lhs),

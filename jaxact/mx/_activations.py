@@ -22,23 +22,49 @@ _LEAKY_ACTIVATIONS = ("leaky", "prelu", "rrelu", "elu", "selu", "gelu")
 
 
 def Activation(data: Operand, act_type: str, *, name: str | None = None) -> Array:
-    """Applies `"relu"`, `"sigmoid"`, `"tanh"`, `"softrelu"` or `"softsign"` to floats.
+    """Applies one of MXNet's five activations.
 
-    >>> print(jaxact.mx.Activation([-1000.0, 100.0], act_type="softrelu"))
-    [  0. 100.]
+    Args:
+      data: an array of floats.
+      act_type: `"relu"`, `"sigmoid"`, `"tanh"`, `"softrelu"` or `"softsign"`.
+      name: ignored.
+
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ValueError: if `act_type` is unknown.
+      TypeError: if `data` is an array of another type.
+
+    Examples:
+      >>> print(jaxact.mx.Activation([-1000.0, 100.0], act_type="softrelu"))
+      [  0. 100.]
     """
     act_type = one_of("Activation", "act_type", act_type, _ACTIVATIONS)
     return activation(_floats("Activation", data), act_type)
 
 
 def backward_Activation(*inputs: Operand, act_type: str) -> Array:
-    """The gradient of `Activation`'s data, from `dy, y` for relu and `dy, y, data` for the others.
+    """The gradient of `Activation`'s data.
 
-    `dy` is the gradient of the output `y`. Only relu's slope is taken from `y`; the others' come
-    from `data`, because a saturated output has lost them.
+    Only relu's slope is taken from `y`; the others' come from `data`, because a saturated output
+    has lost them.
 
-    >>> print(jaxact.mx.backward_Activation([3.0, 3.0], [0.0, 2.0], act_type="relu"))
-    [0. 3.]
+    Args:
+      *inputs: `dy, y` for relu, and `dy, y, data` for the others. `dy` is the gradient of the
+        output `y`.
+      act_type: as in `Activation`.
+
+    Returns:
+      The gradient, in `dy`'s shape.
+
+    Raises:
+      ShapeError: if the number of arrays is wrong, or their shapes differ.
+      ValueError: if `act_type` is unknown.
+
+    Examples:
+      >>> print(jaxact.mx.backward_Activation([3.0, 3.0], [0.0, 2.0], act_type="relu"))
+      [0. 3.]
     """
     name = "backward_Activation"
     act_type = one_of(name, "act_type", act_type, _ACTIVATIONS)
@@ -66,14 +92,29 @@ def LeakyReLU(
     *,
     name: str | None = None,
 ) -> Array:
-    """Applies `"leaky"`, `"prelu"`, `"rrelu"`, `"elu"`, `"selu"` or `"gelu"` (the erf form).
+    """Applies a leaky rectifier or one of its relatives.
 
-    `slope` is leaky's slope and elu's alpha. prelu's slope is `gamma`, of shape `(C,)` along
-    axis 1, `(1,)` or `(N, C)`. rrelu's is the mean of the two bounds, as in MXNet's inference. At 0
-    the gradient is the negative branch's.
+    At 0 the gradient is the negative branch's.
 
-    >>> print(jaxact.mx.LeakyReLU([-4.0, 2.0]))
-    [-1.  2.]
+    Args:
+      data: a real array.
+      gamma: prelu's slope, of shape `(C,)` along axis 1, `(1,)` or `(N, C)`.
+      act_type: `"leaky"`, `"prelu"`, `"rrelu"`, `"elu"`, `"selu"` or `"gelu"` (the erf form).
+      slope: leaky's slope and elu's alpha.
+      lower_bound: rrelu's slope is the mean of the two bounds, as in MXNet's inference.
+      upper_bound: the other of those.
+      name: ignored.
+
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ShapeError: if `gamma` does not fit `data`, or comes with another `act_type`.
+      ValueError: if `act_type` is unknown.
+
+    Examples:
+      >>> print(jaxact.mx.LeakyReLU([-4.0, 2.0]))
+      [-1.  2.]
     """
     name = "LeakyReLU"
     x = as_float(name, as_array(name, data))

@@ -27,12 +27,27 @@ def FullyConnected(
     *,
     name: str | None = None,
 ) -> Array:
-    """`data @ weight.T + bias`, where `weight` is `(num_hidden, in)`.
+    """`data @ weight.T + bias`.
 
-    `flatten` merges all axes of `data` after the first; otherwise only the last is contracted.
+    Args:
+      data: an array of at least one axis.
+      weight: `(num_hidden, in)`.
+      bias: `(num_hidden,)`.
+      num_hidden: the number of outputs. It is required.
+      no_bias: whether there is no bias.
+      flatten: whether to merge all axes of `data` after the first. Otherwise only the last is
+        contracted.
+      name: ignored.
 
-    >>> print(jaxact.mx.FullyConnected([[1.0, 2.0]], [[1.0, 10.0]], [0.5], num_hidden=1))
-    [[21.5]]
+    Returns:
+      An array whose last axis has `num_hidden` entries.
+
+    Raises:
+      ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
+
+    Examples:
+      >>> print(jaxact.mx.FullyConnected([[1.0, 2.0]], [[1.0, 10.0]], [0.5], num_hidden=1))
+      [[21.5]]
     """
     name = "FullyConnected"
     _check_bias(name, bias, no_bias)
@@ -67,13 +82,36 @@ def Convolution(
     *,
     name: str | None = None,
 ) -> Array:
-    """Correlates `(N, C, *spatial)` data with a `(num_filter, C/num_group, *kernel)` weight.
+    """Correlates channels-first data with a weight.
 
-    `kernel`, `stride`, `dilate` and `pad` have one entry per spatial axis.
+    Args:
+      data: `(N, C, *spatial)`.
+      weight: `(num_filter, C/num_group, *kernel)`.
+      bias: `(num_filter,)`.
+      kernel: the window's size along each spatial axis. It is required.
+      stride: one entry for each spatial axis, or none for 1.
+      dilate: one entry for each spatial axis, or none for 1.
+      pad: one entry for each spatial axis, or none for 0.
+      num_filter: the number of output channels. It is required.
+      num_group: the number of groups of channels.
+      workspace: ignored.
+      no_bias: whether there is no bias.
+      cudnn_tune: ignored.
+      cudnn_off: ignored.
+      layout: None, or a channels-first one such as `"NCHW"`.
+      name: ignored.
 
-    >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]
-    >>> print(jaxact.mx.Convolution(x, weight, kernel=(2,), num_filter=1, no_bias=True))
-    [[[21. 32.]]]
+    Returns:
+      An array of shape `(N, num_filter, *spatial)`.
+
+    Raises:
+      ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
+      ValueError: if `layout` is not channels-first.
+
+    Examples:
+      >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]
+      >>> print(jaxact.mx.Convolution(x, weight, kernel=(2,), num_filter=1, no_bias=True))
+      [[[21. 32.]]]
     """
     name = "Convolution"
     _check_bias(name, bias, no_bias)
@@ -113,14 +151,38 @@ def Deconvolution(
     *,
     name: str | None = None,
 ) -> Array:
-    """The transpose of `Convolution`, with a `(C, num_filter/num_group, *kernel)` weight.
+    """The transpose of `Convolution`. It has no bias unless `no_bias=False`.
 
-    There is no bias unless `no_bias=False`. `adj`, which is below `stride`, extends the far end of
-    the output. `target_shape` gives the output's spatial shape, and overrides `pad` and `adj`.
+    Args:
+      data: `(N, C, *spatial)`.
+      weight: `(C, num_filter/num_group, *kernel)`.
+      bias: `(num_filter,)`.
+      kernel: the window's size along each spatial axis. It is required.
+      stride: one entry for each spatial axis, or none for 1.
+      dilate: one entry for each spatial axis, or none for 1.
+      pad: one entry for each spatial axis, or none for 0.
+      adj: extends the far end of the output. It must be under `stride`.
+      target_shape: the output's spatial shape. It overrides `pad` and `adj`.
+      num_filter: the number of output channels. It is required.
+      num_group: the number of groups of channels.
+      workspace: ignored.
+      no_bias: whether there is no bias.
+      cudnn_tune: ignored.
+      cudnn_off: ignored.
+      layout: None, or a channels-first one such as `"NCHW"`.
+      name: ignored.
 
-    >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]
-    >>> print(jaxact.mx.Deconvolution(x, weight, kernel=2, stride=2, dilate=2, num_filter=1))
-    [[[ 1.  0. 12.  0. 23.  0. 30.]]]
+    Returns:
+      An array of shape `(N, num_filter, *spatial)`.
+
+    Raises:
+      ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
+      ValueError: if `layout` is not channels-first.
+
+    Examples:
+      >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]
+      >>> print(jaxact.mx.Deconvolution(x, weight, kernel=2, stride=2, dilate=2, num_filter=1))
+      [[[ 1.  0. 12.  0. 23.  0. 30.]]]
     """
     name = "Deconvolution"
     _check_bias(name, bias, no_bias)

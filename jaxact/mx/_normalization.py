@@ -38,16 +38,38 @@ def BatchNorm(
     training: bool = False,
     name: str | None = None,
 ) -> _Outputs | tuple[_Outputs, tuple[Array, Array]]:
-    """Batch normalisation along the channel `axis`. `fix_gamma`, the default, takes gamma as 1.
+    """Batch normalisation. Nothing is updated in place.
 
-    The result is `y`, or with `output_mean_var` `(y, mean, 1 / sqrt(var + eps))`. The batch's own
-    statistics are used only with `training` and without `use_global_stats`. Nothing is updated in
-    place: with `training` the result is `(that, (moving_mean, moving_var))`.
+    Args:
+      data: a real array.
+      gamma: the scale, with one entry for each channel.
+      beta: the bias, likewise.
+      moving_mean: the running mean, likewise.
+      moving_var: the running variance, likewise.
+      eps: added to the variance.
+      momentum: the weight of the old running statistics.
+      fix_gamma: whether to take `gamma` as 1.
+      use_global_stats: whether training also normalises by the running statistics.
+      output_mean_var: whether to return the statistics that were used.
+      axis: the channel axis.
+      cudnn_off: ignored.
+      training: whether to normalise by the batch's own statistics, and return the running ones.
+      name: ignored.
 
-    >>> x, one, zero = [[1.0], [3.0]], [1.0], [0.0]
-    >>> y, moving = jaxact.mx.BatchNorm(x, one, zero, zero, one, eps=0, momentum=0.5, training=True)
-    >>> print(y[:, 0], *moving)
-    [-1.  1.] [1.] [1.]
+    Returns:
+      `y`, or with `output_mean_var` `(y, mean, 1 / sqrt(var + eps))`. With `training`, the pair of
+      that and the new `(moving_mean, moving_var)`.
+
+    Raises:
+      ShapeError: if `axis` or another array does not fit `data`.
+      ValueError: if `eps` is negative, or in training `momentum` is out of range.
+
+    Examples:
+      >>> x, one, zero = [[1.0], [3.0]], [1.0], [0.0]
+      >>> arrays = x, one, zero, zero, one
+      >>> y, moving = jaxact.mx.BatchNorm(*arrays, eps=0, momentum=0.5, training=True)
+      >>> print(y[:, 0], *moving)
+      [-1.  1.] [1.] [1.]
     """
     name = "BatchNorm"
     x, eps = as_array(name, data), real(name, "eps", eps)
@@ -85,9 +107,24 @@ def LRN(
 ) -> Array:
     """`data / (knorm + alpha/nsize * sum(data**2)) ** beta`, over `nsize` channels of axis 1.
 
-    >>> y = jaxact.mx.LRN([[3.0, 4.0]], alpha=3, beta=0.5, knorm=0, nsize=3)
-    >>> print(f"{y[0, 0]:.2f} {y[0, 1]:.2f}")
-    0.60 0.80
+    Args:
+      data: `(N, C, ...)`.
+      alpha: the weight of the mean square.
+      beta: the exponent.
+      knorm: the offset.
+      nsize: the number of channels in each sum. It is required.
+      name: ignored.
+
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ShapeError: if `nsize` is under 1, or `data` has no axis 1.
+
+    Examples:
+      >>> y = jaxact.mx.LRN([[3.0, 4.0]], alpha=3, beta=0.5, knorm=0, nsize=3)
+      >>> print(f"{y[0, 0]:.2f} {y[0, 1]:.2f}")
+      0.60 0.80
     """
     size = integer("LRN", "nsize", required("LRN", "nsize", nsize), least=1)
     return lrn(as_array("LRN", data), size, alpha=alpha, beta=beta, k=knorm, axis=1)

@@ -35,17 +35,37 @@ def Pooling(
     *,
     name: str | None = None,
 ) -> Array:
-    """`"max"`, `"avg"`, `"sum"` or `"lp"` pooling. The stride defaults to 1.
+    """Max, average, sum or Lp pooling.
 
-    `pooling_convention` rounds the output's size down (`"valid"`) or up (`"full"`), or makes it
-    `ceil(n / stride)` by overhanging on the right (`"same"`, one spatial axis only). A window with
-    no entry of `data` gives the lowest finite number for max, and otherwise 0. An average counts
-    `pad` unless `count_include_pad` is false, and never the overhang. lp is `sum(x**p) ** (1/p)`
-    without an absolute value, for `p_value` 1, 2 or 3.
+    A window with no entry of `data` gives the lowest finite number for max, and otherwise 0.
 
-    >>> x = jnp.arange(1.0, 7.0).reshape(1, 1, 6)
-    >>> print(jaxact.mx.Pooling(x, 3, "avg", pooling_convention="full", stride=2, pad=1))
-    [[[1. 3. 5. 3.]]]
+    Args:
+      data: `(N, C, *spatial)`, unless `layout` says otherwise.
+      kernel: the window's size along each spatial axis.
+      pool_type: `"max"`, `"avg"`, `"sum"` or `"lp"`. lp is `sum(x**p) ** (1/p)`, without an
+        absolute value.
+      global_pool: whether the window is the whole image.
+      cudnn_off: ignored.
+      pooling_convention: rounds the output's size down (`"valid"`) or up (`"full"`), or makes it
+        `ceil(n / stride)` by overhanging on the right (`"same"`, one spatial axis only).
+      stride: one entry for each spatial axis, or none for 1.
+      pad: one entry for each spatial axis, or none for 0.
+      p_value: 1, 2 or 3, for lp.
+      count_include_pad: an average counts `pad` unless this is false, and never the overhang.
+      layout: one such as `"NCHW"` or `"NHWC"`.
+      name: ignored.
+
+    Returns:
+      An array in `data`'s layout, with one entry for each window and channel.
+
+    Raises:
+      ShapeError: if the sizes do not fit `data`.
+      ValueError: if a name is unknown, or `p_value` or the `"same"` convention is misused.
+
+    Examples:
+      >>> x = jnp.arange(1.0, 7.0).reshape(1, 1, 6)
+      >>> print(jaxact.mx.Pooling(x, 3, "avg", pooling_convention="full", stride=2, pad=1))
+      [[[1. 3. 5. 3.]]]
     """
     name = "Pooling"
     x = as_array(name, data)

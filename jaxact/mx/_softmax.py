@@ -26,13 +26,28 @@ def softmax(
     *,
     name: str | None = None,
 ) -> Array:
-    """The softmax of `data / temperature` along `axis`, in the type `dtype` if one is given.
+    """The softmax of `data / temperature` along `axis`.
 
-    With `use_length`, `length` holds an integer per row, and entries at or past it get probability
-    0 and gradient 0.
+    Args:
+      data: the logits.
+      length: an integer for each row. Entries at or past it get probability 0 and gradient 0.
+      axis: the axis of a row.
+      temperature: divides the logits.
+      dtype: the result's type, a float.
+      use_length: whether there is a `length`.
+      name: ignored.
 
-    >>> print(jaxact.mx.softmax([[1.0, 1.0, 9.0]], [2], use_length=True))
-    [[0.5 0.5 0. ]]
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ShapeError: if `axis` or `length` does not fit `data`, or `length` disagrees with
+        `use_length`.
+      TypeError: if `length` is not integers, or `dtype` is not a float.
+
+    Examples:
+      >>> print(jaxact.mx.softmax([[1.0, 1.0, 9.0]], [2], use_length=True))
+      [[0.5 0.5 0. ]]
     """
     x = as_array("softmax", data)
     if bool(use_length) != (length is not None):
@@ -54,10 +69,27 @@ def log_softmax(
     *,
     name: str | None = None,
 ) -> Array:
-    """The logarithm of `softmax`. It takes no length.
+    """The logarithm of `softmax`.
 
-    >>> print(jaxact.mx.log_softmax([1000.0, 0.0], temperature=2.0)[1])
-    -500.0
+    Args:
+      data: the logits.
+      axis: the axis of a row.
+      temperature: divides the logits.
+      dtype: the result's type, a float.
+      use_length: must be false.
+      name: ignored.
+
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ShapeError: if `axis` is out of range.
+      ValueError: if `use_length` is true.
+      TypeError: if `dtype` is not a float.
+
+    Examples:
+      >>> print(jaxact.mx.log_softmax([1000.0, 0.0], temperature=2.0)[1])
+      -500.0
     """
     x = _without_length("log_softmax", data, use_length)
     return _apply("log_softmax", operators.log_softmax, x, axis, temperature, dtype)
@@ -73,10 +105,27 @@ def softmin(
     *,
     name: str | None = None,
 ) -> Array:
-    """The `softmax` of `-data`. It takes no length.
+    """The `softmax` of `-data`.
 
-    >>> print(jaxact.mx.softmin([1000.0, 0.0]))
-    [0. 1.]
+    Args:
+      data: the logits.
+      axis: the axis of a row.
+      temperature: divides the logits.
+      dtype: the result's type, a float.
+      use_length: must be false.
+      name: ignored.
+
+    Returns:
+      An array of `data`'s shape.
+
+    Raises:
+      ShapeError: if `axis` is out of range.
+      ValueError: if `use_length` is true.
+      TypeError: if `dtype` is not a float.
+
+    Examples:
+      >>> print(jaxact.mx.softmin([1000.0, 0.0]))
+      [0. 1.]
     """
     x = _without_length("softmin", data, use_length)
     return _apply("softmin", operators.softmax, -x, axis, temperature, dtype)

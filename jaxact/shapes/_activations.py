@@ -32,10 +32,18 @@ def backward_operands(name: str) -> tuple[str, ...]:
 def grad_num_inputs(act_type: str) -> int:
     """How many arrays MXNet's backward operator takes for an activation.
 
-    That is 2 (`dy, y`) for relu and 3 (`dy, y, x`) for every other one.
+    Args:
+      act_type: the name of one of jaxact's activations.
 
-    >>> jaxact.shapes.grad_num_inputs("relu"), jaxact.shapes.grad_num_inputs("softrelu")
-    (2, 3)
+    Returns:
+      2 (`dy, y`) for relu, and 3 (`dy, y, x`) for every other one.
+
+    Raises:
+      ValueError: if no activation has that name.
+
+    Examples:
+      >>> jaxact.shapes.grad_num_inputs("relu"), jaxact.shapes.grad_num_inputs("softrelu")
+      (2, 3)
     """
     return len(backward_operands(activation_name("grad_num_inputs", act_type)))
 

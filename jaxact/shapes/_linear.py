@@ -69,8 +69,20 @@ def dense_shape(
 ) -> Shape:
     """The shape of `dense`'s result, from the shapes of its operands.
 
-    >>> jaxact.shapes.dense_shape((2**32, 1), (1, 8))
-    (4294967296, 8)
+    Args:
+      x: the data's shape.
+      kernel: the kernel's shape.
+      bias: the bias's shape, if there is one.
+
+    Returns:
+      The result's shape, as a tuple.
+
+    Raises:
+      ShapeError: if the shapes do not fit together.
+
+    Examples:
+      >>> jaxact.shapes.dense_shape((2**32, 1), (1, 8))
+      (4294967296, 8)
     """
     x, kernel = checked_shape("dense", x), checked_shape("dense", kernel)
     if len(kernel) != 2:
@@ -202,8 +214,25 @@ def conv_shape(
 ) -> Shape:
     """The shape of `conv`'s result, from the shapes of its operands.
 
-    >>> jaxact.shapes.conv_shape((8, 224, 224, 3), (7, 7, 3, 64), stride=2, padding=3)
-    (8, 112, 112, 64)
+    Args:
+      x: the data's shape.
+      kernel: the kernel's shape.
+      stride: as in `conv`.
+      padding: as in `conv`.
+      dilation: as in `conv`.
+      groups: as in `conv`.
+      layout: as in `conv`.
+
+    Returns:
+      The result's shape, as a tuple.
+
+    Raises:
+      ShapeError: if the shapes and sizes do not fit together.
+      ValueError: if a name, such as the padding's or the layout's, is unknown.
+
+    Examples:
+      >>> jaxact.shapes.conv_shape((8, 224, 224, 3), (7, 7, 3, 64), stride=2, padding=3)
+      (8, 112, 112, 64)
     """
     x, channels_first = tuple(x), is_channels_first("conv", layout)
     layer = plan_conv(

@@ -47,8 +47,26 @@ def pool_shape(
 ) -> Shape:
     """The shape of the result of `max_pool`, `avg_pool`, `sum_pool` or `lp_pool`.
 
-    >>> jaxact.shapes.pool_shape((8, 112, 112, 64), (3, 3), stride=2, padding=1)
-    (8, 56, 56, 64)
+    Args:
+      x: the data's shape.
+      window: as in `max_pool`.
+      stride: as in `max_pool`.
+      padding: as in `max_pool`.
+      dilation: as in `max_pool`.
+      ceil_mode: as in `max_pool`.
+      layout: as in `max_pool`.
+
+    Returns:
+      The result's shape, as a tuple.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if the padding's or the layout's name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> jaxact.shapes.pool_shape((8, 112, 112, 64), (3, 3), stride=2, padding=1)
+      (8, 56, 56, 64)
     """
     x, channels_first = tuple(x), is_channels_first("pool", layout)
     geometry = plan_pool(

@@ -37,18 +37,27 @@ _context = jax.make_user_context(
 def implementation(name: Implementation) -> AbstractContextManager[None]:
     """A context that chooses how operators traced inside it, and their gradients, are computed.
 
-    `"auto"` takes the fastest lowering that supports each call, `"xla"` the platform's tuned
-    StableHLO without native kernels, and `"portable"` the plain formula. `"decomposed"` is another
-    name for `"xla"`. The setting is thread-local and part of `jit`'s cache key. It also holds for
-    what `accelerate` swaps, whether the block is around the wrapped function or inside it.
+    The setting is thread-local and part of `jit`'s cache key. It also holds for what `accelerate`
+    swaps, whether the block is around the wrapped function or inside it.
 
-    Under `"inline"` every operator traces to JAX's own operations and derivative rules, and
-    `accelerate` changes nothing. That is for tools that read programs, such as FLOP counts, `jet`,
-    K-FAC, Quax and ONNX export. The error bounds do not apply there.
+    Args:
+      name: `"auto"` takes the fastest lowering that supports each call. `"xla"`, also named
+        `"decomposed"`, takes the platform's tuned StableHLO without native kernels, and
+        `"portable"` the plain formula. Under `"inline"` every operator traces to JAX's own
+        operations and derivative rules, without jaxact's error bounds, and `accelerate` changes
+        nothing. That is for tools that read programs, such as FLOP counts, `jet`, K-FAC, Quax and
+        ONNX export.
 
-    >>> with jaxact.implementation("portable"):
-    ...     print(jaxact.explain(jaxact.relu, jnp.ones(3))[0].implementation)
-    portable
+    Returns:
+      A context manager.
+
+    Raises:
+      ValueError: if the name is unknown.
+
+    Examples:
+      >>> with jaxact.implementation("portable"):
+      ...     print(jaxact.explain(jaxact.relu, jnp.ones(3))[0].implementation)
+      portable
     """
     return _Block(one_of("implementation", "name", name, IMPLEMENTATIONS))
 

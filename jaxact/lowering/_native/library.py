@@ -104,13 +104,20 @@ class Status(NamedTuple):
 
 
 def load_native() -> bool:
-    """Registers the native kernels now, and returns whether there are any.
+    """Registers the native kernels now.
 
     They register themselves when a program is first lowered, so only a program that loads an
     already compiled executable needs this. It starts JAX's CPU backend.
 
-    >>> isinstance(jaxact.load_native(), bool)
-    True
+    Returns:
+      Whether there are any kernels. If not, `python -m jaxact` says why.
+
+    Raises:
+      ValueError: if `JAXACT_MAX_ISA` names no instruction set.
+
+    Examples:
+      >>> isinstance(jaxact.load_native(), bool)
+      True
     """
     return status().library is not None
 

@@ -65,12 +65,22 @@ _ELU = Elementwise(
 
 @_ELU.public
 def elu(x: Operand, alpha: Operand = 1.0) -> Array:
-    """x where x > 0, and alpha * (exp(x) - 1) elsewhere. Its slope at 0 is alpha.
+    """`x` where `x > 0`, and `alpha * (exp(x) - 1)` elsewhere. Its slope at 0 is `alpha`.
 
-    An array `alpha` broadcasts against x and has a gradient.
+    Args:
+      x: a real array.
+      alpha: the scale of the negative side. An array broadcasts against `x` and has a gradient.
 
-    >>> print(f"{jax.grad(jaxact.elu)(-20.0):.4e}")
-    2.0612e-09
+    Returns:
+      An array of the broadcast shape.
+
+    Raises:
+      ShapeError: if `alpha` does not broadcast against `x`.
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jax.grad(jaxact.elu)(-20.0):.4e}")
+      2.0612e-09
     """
     return _ELU.with_parameter(x, alpha)
 
@@ -106,10 +116,22 @@ _SELU = Elementwise(
 
 @_SELU.public
 def selu(x: Operand) -> Array:
-    """The self-normalising elu, 1.0507... * elu(x, alpha=1.6732...). Its slope at 0 is 1.7580....
+    """The self-normalising elu, `1.0507 * elu(x, alpha=1.6733)`. Its slope at 0 is 1.7581.
 
-    >>> print(f"{jaxact.selu(-jnp.inf):.4f}")
-    -1.7581
+    The constants are rounded here, and not in the code.
+
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jaxact.selu(-jnp.inf):.4f}")
+      -1.7581
     """
     return _SELU(x)
 
@@ -158,12 +180,24 @@ def _is_known_to_hold_zero(alpha: Operand) -> bool:
 
 @_CELU.public
 def celu(x: Operand, alpha: Operand = 1.0) -> Array:
-    """x where x > 0, and alpha * (exp(x / alpha) - 1) elsewhere. Its slope at 0 is 1.
+    """`x` where `x > 0`, and `alpha * (exp(x / alpha) - 1)` elsewhere. Its slope at 0 is 1.
 
-    `alpha` must not be 0; a traced 0 gives NaN. An array broadcasts against x and has a gradient.
+    Args:
+      x: a real array.
+      alpha: the scale of the negative side. An array broadcasts against `x` and has a gradient. A
+        traced 0 gives NaN.
 
-    >>> print(jaxact.celu(jnp.array([-jnp.inf, 3.0]), alpha=2.0))
-    [-2.  3.]
+    Returns:
+      An array of the broadcast shape.
+
+    Raises:
+      ShapeError: if `alpha` does not broadcast against `x`.
+      TypeError: if `x` is not an array of real numbers.
+      ValueError: if `alpha` is known to hold a 0.
+
+    Examples:
+      >>> print(jaxact.celu(jnp.array([-jnp.inf, 3.0]), alpha=2.0))
+      [-2.  3.]
     """
     if _is_known_to_hold_zero(alpha):
         raise ValueError("celu: alpha must not be 0, since x is divided by it. Did you mean relu?")

@@ -193,13 +193,23 @@ _GELU = Elementwise(
 
 @_GELU.public
 def gelu(x: Operand, approximate: bool = True) -> Array:
-    """x * Phi(x), where Phi is the standard normal distribution function.
+    """`x * Phi(x)`, where `Phi` is the standard normal distribution function.
 
-    With `approximate`, the default as in `jax.nn`, Phi(x) is replaced by
-    (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x**3))) / 2. PyTorch's default is the exact form.
+    Args:
+      x: a real array.
+      approximate: whether to replace `Phi(x)` by
+        `(1 + tanh(sqrt(2/pi) * (x + 0.044715 * x**3))) / 2`. That is the default, as in `jax.nn`;
+        PyTorch's default is the exact form.
 
-    >>> print(f"{jaxact.gelu(-7.0):.4e} {jaxact.gelu(-7.0, approximate=False):.4e}")
-    -2.3154e-15 -8.9587e-12
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers, or `approximate` is a string or traced.
+
+    Examples:
+      >>> print(f"{jaxact.gelu(-7.0):.4e} {jaxact.gelu(-7.0, approximate=False):.4e}")
+      -2.3154e-15 -8.9587e-12
     """
     if type(approximate) is not bool:
         approximate = _as_flag(approximate)

@@ -15,10 +15,22 @@ from jaxact.shapes._core.errors import ShapeError
 
 
 def glu(x: Operand, axis: int = -1) -> Array:
-    """The gated linear unit a * sigmoid(b), where a and b are the halves of x along `axis`.
+    """The gated linear unit `a * sigmoid(b)`, where `a` and `b` are the halves of `x`.
 
-    >>> print(jaxact.glu(jnp.array([4.0, 6.0, 0.0, jnp.inf])))
-    [2. 6.]
+    Args:
+      x: a real array.
+      axis: the axis to split.
+
+    Returns:
+      An array of `x`'s shape, with `axis` halved.
+
+    Raises:
+      ShapeError: if `axis` is out of range or has an odd size.
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.glu(jnp.array([4.0, 6.0, 0.0, jnp.inf])))
+      [2. 6.]
     """
     x = x if is_ready(x) else as_array("glu", x)
     return _glu(x, axis if type(axis) is int else integer("glu", "axis", axis))

@@ -30,10 +30,20 @@ _HARD_SIGMOID = Elementwise(
 
 @_HARD_SIGMOID.public
 def hard_sigmoid(x: Operand) -> Array:
-    """relu6(x + 3) / 6. Its slope at -3 and at 3 is 0.
+    """`relu6(x + 3) / 6`. Its slope at -3 and at 3 is 0.
 
-    >>> print(jaxact.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0])))
-    [0.  0.5 1. ]
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0])))
+      [0.  0.5 1. ]
     """
     return _HARD_SIGMOID(x)
 
@@ -56,10 +66,20 @@ _HARD_SWISH = Elementwise(
 
 @_HARD_SWISH.public
 def hard_swish(x: Operand) -> Array:
-    """x * hard_sigmoid(x), also named `hard_silu`. Its slope is 0 at -3 and 1 at 3.
+    """`x * hard_sigmoid(x)`, also named `hard_silu`. Its slope is 0 at -3 and 1 at 3.
 
-    >>> print(jaxact.hard_swish(jnp.array([-1.5, 4.0])))
-    [-0.375  4.   ]
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.hard_swish(jnp.array([-1.5, 4.0])))
+      [-0.375  4.   ]
     """
     return _HARD_SWISH(x)
 
@@ -84,9 +104,19 @@ _HARD_TANH = Elementwise(
 
 @_HARD_TANH.public
 def hard_tanh(x: Operand) -> Array:
-    """x clipped to [-1, 1]. Its slope at -1 and at 1 is 1.
+    """`x` clipped to the range from -1 to 1. Its slope at -1 and at 1 is 1.
 
-    >>> print(jaxact.hard_tanh(jnp.array([-2.0, 0.5, 2.0])))
-    [-1.   0.5  1. ]
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.hard_tanh(jnp.array([-2.0, 0.5, 2.0])))
+      [-1.   0.5  1. ]
     """
     return _HARD_TANH(x)

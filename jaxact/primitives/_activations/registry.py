@@ -32,8 +32,20 @@ def register(
 def activation(x: Operand, act_type: str) -> Array:
     """The activation named `act_type`, with its default parameters.
 
-    >>> print(jaxact.activation(jnp.array([-1.0, 2.0]), "relu"))
-    [0. 2.]
+    Args:
+      x: a real array.
+      act_type: the name of one of jaxact's activations, in any letter case.
+
+    Returns:
+      What that activation returns.
+
+    Raises:
+      ValueError: if no activation has that name.
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.activation(jnp.array([-1.0, 2.0]), "relu"))
+      [0. 2.]
     """
     function = _FUNCTIONS.get(act_type) if type(act_type) is str else None
     return (function or _FUNCTIONS[shapes.activation_name("activation", act_type)])(x)

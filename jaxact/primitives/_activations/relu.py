@@ -36,10 +36,20 @@ _RELU = Elementwise(
 
 @_RELU.public
 def relu(x: Operand) -> Array:
-    """The rectifier, max(x, 0). Its slope at 0 is 0, and integers stay integers.
+    """The rectifier, `max(x, 0)`. Its slope at 0 is 0.
 
-    >>> print(jaxact.relu(jnp.array([-2.0, 0.0, 3.0])))
-    [0. 0. 3.]
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape. Integers stay integers.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.relu(jnp.array([-2.0, 0.0, 3.0])))
+      [0. 0. 3.]
     """
     return _RELU(x)
 
@@ -63,10 +73,20 @@ _RELU6 = Elementwise(
 
 @_RELU6.public
 def relu6(x: Operand) -> Array:
-    """min(max(x, 0), 6). Its slope at 0 and at 6 is 0, and integers stay integers.
+    """`min(max(x, 0), 6)`. Its slope at 0 and at 6 is 0.
 
-    >>> print(jaxact.relu6(jnp.array([-2, 3, 9])))
-    [0 3 6]
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape. Integers stay integers.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.relu6(jnp.array([-2, 3, 9])))
+      [0 3 6]
     """
     return _RELU6(x)
 
@@ -97,12 +117,22 @@ _LEAKY_RELU = Elementwise(
 
 @_LEAKY_RELU.public
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Array:
-    """x where x >= 0, and negative_slope * x elsewhere. Its slope at 0 is 1.
+    """`x` where `x >= 0`, and `negative_slope * x` elsewhere. Its slope at 0 is 1.
 
-    An array `negative_slope` broadcasts against x and has a gradient, which makes this PReLU. That
-    gradient is summed in float32 or wider.
+    Args:
+      x: a real array.
+      negative_slope: an array broadcasts against `x` and has a gradient, which makes this PReLU.
+        That gradient is summed in float32 or wider.
 
-    >>> print(jaxact.leaky_relu(jnp.array([-2.0, -2.0, 3.0]), jnp.array([0.5, 0.25, 0.5])))
-    [-1.  -0.5  3. ]
+    Returns:
+      An array of the broadcast shape.
+
+    Raises:
+      ShapeError: if `negative_slope` does not broadcast against `x`.
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.leaky_relu(jnp.array([-2.0, -2.0, 3.0]), jnp.array([0.5, 0.25, 0.5])))
+      [-1.  -0.5  3. ]
     """
     return _LEAKY_RELU.with_parameter(x, negative_slope)

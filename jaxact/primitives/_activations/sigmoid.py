@@ -67,9 +67,19 @@ _SIGMOID = Elementwise(
 
 @_SIGMOID.public
 def sigmoid(x: Operand) -> Array:
-    """The logistic function, 1 / (1 + exp(-x)).
+    """The logistic function, `1 / (1 + exp(-x))`.
 
-    >>> print(f"{jax.grad(jaxact.sigmoid)(20.0):.4e}")
-    2.0612e-09
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jax.grad(jaxact.sigmoid)(20.0):.4e}")
+      2.0612e-09
     """
     return _SIGMOID(x)

@@ -81,10 +81,20 @@ _SILU = Elementwise(
 
 @_SILU.public
 def silu(x: Operand) -> Array:
-    """x * sigmoid(x), also named `swish`.
+    """`x * sigmoid(x)`, also named `swish`.
 
-    >>> print(f"{jaxact.silu(-90.0):.4e}")
-    -7.3746e-38
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jaxact.silu(-90.0):.4e}")
+      -7.3746e-38
     """
     return _SILU(x)
 
@@ -160,9 +170,19 @@ _MISH = Elementwise(
 
 @_MISH.public
 def mish(x: Operand) -> Array:
-    """x * tanh(softrelu(x)).
+    """`x * tanh(softrelu(x))`.
 
-    >>> print(f"{jaxact.mish(1.0):.4f}")
-    0.8651
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jaxact.mish(1.0):.4f}")
+      0.8651
     """
     return _MISH(x)

@@ -48,10 +48,20 @@ _SOFTRELU = Elementwise(
 
 @_SOFTRELU.public
 def softrelu(x: Operand) -> Array:
-    """log(1 + exp(x)), also named `softplus`. It neither overflows nor loses its left tail.
+    """`log(1 + exp(x))`, also named `softplus`. It neither overflows nor loses its left tail.
 
-    >>> print(jaxact.softrelu(100.0), f"{jaxact.softrelu(-30.0):.4e}")
-    100.0 9.3576e-14
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.softrelu(100.0), f"{jaxact.softrelu(-30.0):.4e}")
+      100.0 9.3576e-14
     """
     return _SOFTRELU(x)
 
@@ -75,10 +85,20 @@ _LOG_SIGMOID = Elementwise(
 
 @_LOG_SIGMOID.public
 def log_sigmoid(x: Operand) -> Array:
-    """log(sigmoid(x)), which is -softrelu(-x).
+    """`log(sigmoid(x))`, which is `-softrelu(-x)`.
 
-    >>> print(jaxact.log_sigmoid(-1000.0), f"{jaxact.log_sigmoid(30.0):.4e}")
-    -1000.0 -9.3576e-14
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.log_sigmoid(-1000.0), f"{jaxact.log_sigmoid(30.0):.4e}")
+      -1000.0 -9.3576e-14
     """
     return _LOG_SIGMOID(x)
 
@@ -117,10 +137,20 @@ _SOFTRELU_INVERSE = Elementwise(
 
 @_SOFTRELU_INVERSE.public
 def softrelu_inverse(y: Operand) -> Array:
-    """log(exp(y) - 1), the x with softrelu(x) = y. It is -inf at 0, and NaN below.
+    """`log(exp(y) - 1)`, the `x` with `softrelu(x) = y`. It is -inf at 0, and NaN below.
 
-    >>> print(jaxact.softrelu_inverse(jnp.array([0.0, 100.0])))
-    [-inf 100.]
+    Args:
+      y: a real array.
+
+    Returns:
+      An array of `y`'s shape.
+
+    Raises:
+      TypeError: if `y` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.softrelu_inverse(jnp.array([0.0, 100.0])))
+      [-inf 100.]
     """
     return _SOFTRELU_INVERSE(y)
 
@@ -181,9 +211,19 @@ _LOG_SOFTRELU = Elementwise(
 
 @_LOG_SOFTRELU.public
 def log_softrelu(x: Operand) -> Array:
-    """log(softrelu(x)), which is finite for every finite x.
+    """`log(softrelu(x))`, which is finite for every finite `x`.
 
-    >>> print(jaxact.log_softrelu(-1000.0))
-    -1000.0
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.log_softrelu(-1000.0))
+      -1000.0
     """
     return _LOG_SOFTRELU(x)

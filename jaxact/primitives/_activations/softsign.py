@@ -50,10 +50,22 @@ _SOFTSIGN = Elementwise(
 
 @_SOFTSIGN.public
 def softsign(x: Operand) -> Array:
-    """x / (1 + |x|), also named `soft_sign`. Its second derivative at 0 is the right-hand one, -2.
+    """`x / (1 + |x|)`, also named `soft_sign`.
 
-    >>> print(jaxact.softsign(jnp.array([-1.0, 3.0, jnp.inf])))
-    [-0.5   0.75  1.  ]
+    Its second derivative at 0 is the right-hand one, -2.
+
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(jaxact.softsign(jnp.array([-1.0, 3.0, jnp.inf])))
+      [-0.5   0.75  1.  ]
     """
     return _SOFTSIGN(x)
 

@@ -81,9 +81,19 @@ _TANH = Elementwise(
 
 @_TANH.public
 def tanh(x: Operand) -> Array:
-    """The hyperbolic tangent, (exp(2 x) - 1) / (exp(2 x) + 1).
+    """The hyperbolic tangent, `(exp(2*x) - 1) / (exp(2*x) + 1)`.
 
-    >>> print(f"{jax.grad(jaxact.tanh)(10.0):.4e}")
-    8.2446e-09
+    Args:
+      x: a real array.
+
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      TypeError: if `x` is not an array of real numbers.
+
+    Examples:
+      >>> print(f"{jax.grad(jaxact.tanh)(10.0):.4e}")
+      8.2446e-09
     """
     return _TANH(x)

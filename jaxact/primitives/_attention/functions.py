@@ -48,20 +48,36 @@ def dot_product_attention(
 ) -> Array:
     """`softmax(scale * query @ key.T + bias) @ value` for each head, without holding all scores.
 
-    `query` is `(*batch, T, N, H)` and `key` is `(*batch, S, K, H)`, where each run of `N / K` query
-    heads shares a key head. `value` is like `key`, but may have another width. `bias` and the
-    boolean `mask` broadcast against `(*batch, N, T, S)`. `scale` defaults to `1 / sqrt(H)`.
+    A key that a query does not see reaches nothing, even if it is NaN. A query that sees no key
+    gives zeros and zero gradients.
 
-    Query t sees key s unless one of these rules it out: a false `mask`; a `bias` of -inf;
-    `is_causal` and `s > t`; a `local_window_size` of `(left, right)`, or one number for both, and s
-    outside `t - left` to `t + right`; or t or s beyond the example's length. What is ruled out
-    reaches nothing, even if it is NaN, and a query with no key gives zeros and zero gradients.
-    docs/attention.md gives the error bounds.
+    Args:
+      query: `(*batch, T, N, H)`: T positions, and N heads of width H.
+      key: `(*batch, S, K, H)`. Each run of `N / K` query heads shares a key head.
+      value: `(*batch, S, K, V)`.
+      bias: added to the scores, `(*batch, N, T, S)`, to which it broadcasts. -inf hides a key.
+      mask: booleans that broadcast to the scores. A false one hides a key.
+      scale: defaults to `1 / sqrt(H)`.
+      is_causal: whether query `t` sees only the keys `s <= t`.
+      query_seq_lengths: each example's number of queries. Later ones see no key.
+      key_value_seq_lengths: each example's number of keys. Later ones are hidden.
+      local_window_size: `(left, right)`, or one number for both. Query `t` then sees only the keys
+        from `t - left` to `t + right`.
+      precision: as in `jax.lax.dot_general`.
 
-    >>> value = jnp.array([1.0, 3.0, jnp.nan]).reshape(3, 1, 1)
-    >>> query, key = jnp.zeros((2, 1, 1)), jnp.zeros((3, 1, 1))
-    >>> print(jaxact.dot_product_attention(query, key, value, is_causal=True).ravel())
-    [1. 2.]
+    Returns:
+      An array of shape `(*batch, T, N, V)`.
+
+    Raises:
+      ShapeError: if the shapes do not fit together.
+      ValueError: if `scale` is not finite, or `local_window_size` is neither a number nor a pair.
+      TypeError: if `mask` has floats, `bias` has booleans, or the lengths are not integers.
+
+    Examples:
+      >>> value = jnp.array([1.0, 3.0, jnp.nan]).reshape(3, 1, 1)
+      >>> query, key = jnp.zeros((2, 1, 1)), jnp.zeros((3, 1, 1))
+      >>> print(jaxact.dot_product_attention(query, key, value, is_causal=True).ravel())
+      [1. 2.]
     """
     query, key, value = (as_array(_NAME, x) for x in (query, key, value))
     check_heads(_NAME, query, key, value)

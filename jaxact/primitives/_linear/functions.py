@@ -34,15 +34,27 @@ def dense(
 ) -> Array:
     """A fully connected layer: `x @ kernel + bias`.
 
-    `x` is `(..., in)`, `kernel` is `(in, out)` and `bias` is `(out,)`. `precision` and
-    `preferred_element_type` are those of `jax.lax.dot_general`. If one of `x` and `kernel` is
-    sparse, only its stored entries are multiplied.
+    If one of `x` and `kernel` is sparse, only its stored entries are multiplied.
 
-    `activation` is any name that `jaxact.activation` takes, except `"glu"`. The result is that of
-    the two calls in turn, but on a CPU half precision is rounded only once.
+    Args:
+      x: `(..., in)`.
+      kernel: `(in, out)`.
+      bias: `(out,)`.
+      precision: as in `jax.lax.dot_general`.
+      preferred_element_type: the result's type, as in `jax.lax.dot_general`.
+      activation: the name of an activation to apply to the result, other than `"glu"`. That equals
+        two calls in turn, but on a CPU half precision is rounded only once.
 
-    >>> print(jaxact.dense([1.0, 2.0], [[1.0, 0.0, 2.0], [0.0, 1.0, 3.0]], [0.5, 0.5, 0.5]))
-    [1.5 2.5 8.5]
+    Returns:
+      An array of shape `(..., out)`.
+
+    Raises:
+      ShapeError: if the shapes do not fit together.
+      ValueError: if `precision` or `activation` is unknown.
+
+    Examples:
+      >>> print(jaxact.dense([1.0, 2.0], [[1.0, 0.0, 2.0], [0.0, 1.0, 3.0]], [0.5, 0.5, 0.5]))
+      [1.5 2.5 8.5]
     """
     name = "dense"
     left = x if _sparse.is_sparse(x) else as_array(name, x)
@@ -78,23 +90,37 @@ def conv(
 ) -> Array:
     """Convolution (cross-correlation) over 1, 2 or 3 spatial axes.
 
-    `y[o] = bias + sum(x[o*stride + k*dilation - low] @ kernel[k] for k in window)`, where each of
-    the `groups` blocks of output channels reads its own block of input channels. `groups` equal to
-    the number of input channels makes it depthwise.
+    `y[o] = bias + sum(x[o*stride + k*dilation - low] @ kernel[k] for k in window)`, where `low` is
+    the padding at the start.
 
-    With `layout="channels_last"`, `x` is `(*batch, *spatial, in)` and `kernel` is
-    `(*window, in/groups, out)`. With `"channels_first"` they are `(*batch, in, *spatial)` and
-    `(out, in/groups, *window)`.
+    Args:
+      x: `(*batch, *spatial, in)`, or channels-first `(*batch, in, *spatial)`.
+      kernel: `(*window, in/groups, out)`, or channels-first `(out, in/groups, *window)`.
+      bias: `(out,)`.
+      stride: the step between windows: an int, or one for each spatial axis.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      groups: each of this many blocks of output channels reads its own block of input channels. As
+        many as there are input channels make it depthwise.
+      padding_mode: `"zeros"`, `"circular"`, `"reflect"` or `"replicate"`.
+      layout: `"channels_last"` or `"channels_first"`.
+      precision: as in `jax.lax.dot_general`. On a CPU, `"highest"` rules out Winograd's form for
+        3×3 windows.
+      preferred_element_type: the result's type, as in `jax.lax.dot_general`.
+      activation: the name of an activation to apply to the result, other than `"glu"`.
 
-    `padding` is `"VALID"`, `"SAME"`, `"SAME_LOWER"`, `"CAUSAL"`, an int, or per axis an int or a
-    `(low, high)` pair. `padding_mode` is `"zeros"`, `"circular"`, `"reflect"` or `"replicate"`.
+    Returns:
+      An array in `x`'s layout, with `out` channels.
 
-    `activation` is as in `dense`. On CPU a 3×3 window may be computed in Winograd's form, unless
-    `precision` is `"highest"`.
+    Raises:
+      ShapeError: if the shapes and sizes do not fit together.
+      ValueError: if a name, such as the padding's or the layout's, is unknown.
 
-    >>> x, kernel = jnp.arange(1.0, 5.0).reshape(4, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
-    >>> print(jaxact.conv(x, kernel, padding="CAUSAL")[:, 0])
-    [10. 21. 32. 43.]
+    Examples:
+      >>> x, kernel = jnp.arange(1.0, 5.0).reshape(4, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
+      >>> print(jaxact.conv(x, kernel, padding="CAUSAL")[:, 0])
+      [10. 21. 32. 43.]
     """
     x, kernel = as_array("conv", x), as_array("conv", kernel)
     (bias,) = as_arrays("conv", bias)
@@ -136,23 +162,44 @@ def conv_transpose(
 ) -> Array:
     """The transpose of `conv` with the same kernel and arguments, plus `bias`.
 
-    `kernel` is `(*window, out/groups, in)` for `"channels_last"` and `(in, out/groups, *window)`
-    for `"channels_first"`. Each spatial axis gets the size
+    A spatial axis of size `n` gets the size
     `(n-1)*stride + dilation*(k-1) + 1 - low - high + output_padding`, or `n*stride` for `"SAME"`.
-    `output_size` picks instead among the sizes that `conv` maps to `n`. `activation` is as in
-    `dense`.
 
-    >>> x, kernel = jnp.array([[1.0], [2.0]]), jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
-    >>> print(jaxact.conv_transpose(x, kernel, stride=2)[:, 0])
-    [  1.  10. 102.  20. 200.]
+    Args:
+      x: `(*batch, *spatial, in)`, or channels-first `(*batch, in, *spatial)`.
+      kernel: `(*window, out/groups, in)`, or channels-first `(in, out/groups, *window)`.
+      bias: `(out,)`.
+      stride: that of the `conv` which is transposed.
+      padding: that of the `conv` which is transposed.
+      output_padding: entries to add at the end of each spatial axis.
+      dilation: that of the `conv` which is transposed.
+      groups: that of the `conv` which is transposed.
+      output_size: the result's spatial shape, in place of `output_padding`. It must be one that
+        `conv` maps to `x`'s.
+      layout: `"channels_last"` or `"channels_first"`.
+      precision: as in `jax.lax.dot_general`.
+      preferred_element_type: the result's type, as in `jax.lax.dot_general`.
+      activation: the name of an activation to apply to the result, other than `"glu"`.
 
-    A kernel of Flax's default `ConvTranspose`, `(*window, in, out)`, needs a spatial flip and an
-    in/out swap, and so does Equinox's, `(out, in, *window)`:
+    Returns:
+      An array in `x`'s layout, with `out` channels.
 
-    >>> from_flax = jnp.flip(jnp.ones((3, 3, 8, 4)), (0, 1)).swapaxes(-1, -2)
-    >>> from_equinox = jnp.flip(jnp.ones((4, 8, 3, 3)), (2, 3)).swapaxes(0, 1)
-    >>> jaxact.conv_transpose(jnp.ones((5, 5, 8)), from_flax, stride=2).shape
-    (11, 11, 4)
+    Raises:
+      ShapeError: if the shapes and sizes do not fit together.
+      ValueError: if a name, such as the padding's or the layout's, is unknown.
+
+    Examples:
+      >>> x, kernel = jnp.array([[1.0], [2.0]]), jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
+      >>> print(jaxact.conv_transpose(x, kernel, stride=2)[:, 0])
+      [  1.  10. 102.  20. 200.]
+
+      A kernel of Flax's default `ConvTranspose`, `(*window, in, out)`, needs a spatial flip and an
+      in/out swap, and so does Equinox's, `(out, in, *window)`:
+
+      >>> from_flax = jnp.flip(jnp.ones((3, 3, 8, 4)), (0, 1)).swapaxes(-1, -2)
+      >>> from_equinox = jnp.flip(jnp.ones((4, 8, 3, 3)), (2, 3)).swapaxes(0, 1)
+      >>> jaxact.conv_transpose(jnp.ones((5, 5, 8)), from_flax, stride=2).shape
+      (11, 11, 4)
     """
     name = "conv_transpose"
     x, kernel = as_array(name, x), as_array(name, kernel)

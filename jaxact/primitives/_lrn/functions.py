@@ -21,10 +21,24 @@ def lrn(
 ) -> Array:
     """Local response normalisation: `x / (k + alpha/size * sum(x**2)) ** beta`.
 
-    The sum runs along `axis`, from `size // 2` entries before each one to `(size - 1) // 2` after.
+    Args:
+      x: a real array.
+      size: the sum runs from `size // 2` entries before each one to `(size - 1) // 2` after.
+      alpha: the weight of the mean square.
+      beta: the exponent.
+      k: the offset.
+      axis: the axis that the sum runs along.
 
-    >>> print(jaxact.lrn([3e19, -4.0], 1, alpha=1, beta=0.5, k=0).round(4))
-    [ 1. -1.]
+    Returns:
+      An array of `x`'s shape.
+
+    Raises:
+      ShapeError: if `size` is under 1 or `axis` is out of range.
+      TypeError: if `x` is complex or a constant is traced.
+
+    Examples:
+      >>> print(jaxact.lrn([3e19, -4.0], 1, alpha=1, beta=0.5, k=0).round(4))
+      [ 1. -1.]
     """
     x = as_array("lrn", x)
     return _lrn(

@@ -26,16 +26,30 @@ def batch_norm(
     axis_name: Hashable | None = None,
     activation: str | None = None,
 ) -> tuple[Array, BatchStats]:
-    """`(x - mean) / sqrt(var + eps) * scale + bias` by the batch's own statistics, and those.
+    """`(x - mean) / sqrt(var + eps) * scale + bias`, by the batch's own statistics.
 
-    `axis` is the channel axis; all others are reduced. Only entries that are true in `where` count,
-    though the others are normalised too. With `axis_name`, the statistics span that axis of
-    `shard_map` or `vmap`. They are float32 or wider, and differentiable. `activation` is as in
-    `dense`.
+    Args:
+      x: a real array.
+      scale: one entry for each channel.
+      bias: one entry for each channel.
+      axis: the channel axis. The statistics span all others.
+      eps: a number that is not negative. It may be traced.
+      where: booleans that broadcast to `x`. Only entries where it is true count, though the others
+        are normalised too.
+      axis_name: an axis of `shard_map` or `vmap` that the statistics also span.
+      activation: the name of an activation to apply to the result, other than `"glu"`.
 
-    >>> y, stats = jaxact.batch_norm([[9999.0], [10001.0]], eps=0)
-    >>> print(y[:, 0], stats.mean, stats.var)
-    [-1.  1.] [10000.] [1.]
+    Returns:
+      The normalised array, and the `BatchStats`. These are float32 or wider, and differentiable.
+
+    Raises:
+      ShapeError: if `axis` or another array does not fit `x`.
+      ValueError: if `eps` is negative or the activation is unknown.
+
+    Examples:
+      >>> y, stats = jaxact.batch_norm([[9999.0], [10001.0]], eps=0)
+      >>> print(y[:, 0], stats.mean, stats.var)
+      [-1.  1.] [10000.] [1.]
     """
     name = "batch_norm"
     x, (scale, bias, where) = as_array(name, x), as_arrays(name, scale, bias, where)
@@ -56,12 +70,28 @@ def batch_norm_inference(
     eps: float | Array = 1e-5,
     activation: str | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(var + eps) * scale + bias` by given statistics along the channel `axis`.
+    """`(x - mean) / sqrt(var + eps) * scale + bias`, by given statistics.
 
-    `activation` is as in `dense`.
+    Args:
+      x: a real array.
+      mean: one entry for each channel.
+      var: one entry for each channel.
+      scale: one entry for each channel.
+      bias: one entry for each channel.
+      axis: the channel axis.
+      eps: a number that is not negative. It may be traced.
+      activation: the name of an activation to apply to the result, other than `"glu"`.
 
-    >>> print(jaxact.batch_norm_inference([[3.0], [5.0]], [1.0], [4.0], eps=0)[:, 0])
-    [1. 2.]
+    Returns:
+      An array of `x`'s shape and float type.
+
+    Raises:
+      ShapeError: if `axis` or another array does not fit `x`.
+      ValueError: if `eps` is negative or the activation is unknown.
+
+    Examples:
+      >>> print(jaxact.batch_norm_inference([[3.0], [5.0]], [1.0], [4.0], eps=0)[:, 0])
+      [1. 2.]
     """
     name = "batch_norm_inference"
     x, mean, var = (as_array(name, operand) for operand in (x, mean, var))
@@ -81,12 +111,27 @@ def update_running_stats(
 ) -> tuple[Array, Array]:
     """The running mean and variance after a batch: `momentum * old + (1 - momentum) * new`.
 
-    `unbiased` scales the batch's variance by `count / (count - 1)` if `count > 1`. A channel whose
-    count is 0 keeps its values.
+    A channel whose count is 0 keeps its values.
 
-    >>> _, stats = jaxact.batch_norm([[1.0], [3.0]])
-    >>> print(*jaxact.update_running_stats([0.0], [3.0], stats, momentum=0.5))
-    [1.] [2.]
+    Args:
+      mean: the running mean so far.
+      var: the running variance so far.
+      stats: the batch's, as `batch_norm` returns them.
+      momentum: the weight of the old values, from 0 to 1.
+      unbiased: whether to scale the batch's variance by `count / (count - 1)`, where `count > 1`.
+
+    Returns:
+      The new running mean and variance.
+
+    Raises:
+      ShapeError: if `mean` or `var` does not fit `stats`.
+      ValueError: if `momentum` is out of range.
+      TypeError: if `stats` is not a `BatchStats`.
+
+    Examples:
+      >>> _, stats = jaxact.batch_norm([[1.0], [3.0]])
+      >>> print(*jaxact.update_running_stats([0.0], [3.0], stats, momentum=0.5))
+      [1.] [2.]
     """
     name = "update_running_stats"
     if not isinstance(stats, tuple | list) or len(stats) != len(BatchStats._fields):
@@ -111,11 +156,24 @@ def layer_norm(
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias`, with the statistics taken over `axis`.
 
-    `axis` is an int or a tuple, and `scale` and `bias` have the shape of those axes. With more axes
-    than those, they broadcast against x as in NumPy.
+    Args:
+      x: a real array.
+      scale: has the shape of the axes in `axis`. With more axes than those, it broadcasts against
+        `x` as in NumPy.
+      bias: shaped as `scale` may be.
+      axis: an int, a sequence of them, or None for all axes.
+      eps: a number that is not negative. It may be traced.
 
-    >>> print(jaxact.layer_norm([1e7, 1e7 + 2], eps=0))
-    [-1.  1.]
+    Returns:
+      An array of `x`'s shape and float type.
+
+    Raises:
+      ShapeError: if `axis` or another array does not fit `x`.
+      ValueError: if `eps` is negative.
+
+    Examples:
+      >>> print(jaxact.layer_norm([1e7, 1e7 + 2], eps=0))
+      [-1.  1.]
     """
     name = "layer_norm"
     x, parameters = as_array(name, x), as_arrays(name, scale, bias)
@@ -128,10 +186,23 @@ def rms_norm(
 ) -> Array:
     """`x / sqrt(mean(x**2) + eps) * scale`, with the mean taken over `axis`.
 
-    `axis` and `scale` are as in `layer_norm`.
+    Args:
+      x: a real array.
+      scale: has the shape of the axes in `axis`. With more axes than those, it broadcasts against
+        `x` as in NumPy.
+      axis: an int, a sequence of them, or None for all axes.
+      eps: a number that is not negative. It may be traced.
 
-    >>> print(jaxact.rms_norm([2.0**100, -(2.0**100)]))
-    [ 1. -1.]
+    Returns:
+      An array of `x`'s shape and float type.
+
+    Raises:
+      ShapeError: if `axis` or another array does not fit `x`.
+      ValueError: if `eps` is negative.
+
+    Examples:
+      >>> print(jaxact.rms_norm([2.0**100, -(2.0**100)]))
+      [ 1. -1.]
     """
     name = "rms_norm"
     x, parameters = as_array(name, x), as_arrays(name, scale)
@@ -151,11 +222,25 @@ def group_norm(
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias` within each example and group of channels.
 
-    `x` has one batch axis, and `scale` and `bias` have one entry per channel. `activation` is as in
-    `dense`.
+    Args:
+      x: `(batch, *spatial, C)`, or channels-first `(batch, C, *spatial)`.
+      groups: the number of groups.
+      scale: one entry for each channel.
+      bias: one entry for each channel.
+      eps: a number that is not negative. It may be traced.
+      layout: `"channels_last"` or `"channels_first"`.
+      activation: the name of an activation to apply to the result, other than `"glu"`.
 
-    >>> print(jaxact.group_norm([[1.0, 3.0, 10.0, 30.0]], 2, eps=0).round(4))
-    [[-1.  1. -1.  1.]]
+    Returns:
+      An array of `x`'s shape and float type.
+
+    Raises:
+      ShapeError: if `groups` does not divide the channels, or `scale` or `bias` does not fit them.
+      ValueError: if `eps` is negative, or the layout or the activation is unknown.
+
+    Examples:
+      >>> print(jaxact.group_norm([[1.0, 3.0, 10.0, 30.0]], 2, eps=0).round(4))
+      [[-1.  1. -1.  1.]]
     """
     name = "group_norm"
     x, parameters = as_array(name, x), as_arrays(name, scale, bias)

@@ -30,10 +30,16 @@ from jaxact.shapes._core.sizes import Shape, other_axes, reduced_shape
 
 
 class BatchStats(NamedTuple):
-    """A batch's mean, biased variance and number of counted entries, each a float per channel.
+    """The statistics of a batch, each a float for each channel.
 
-    >>> print(jaxact.batch_norm([[1.0], [3.0]])[1].count)
-    [2.]
+    Attributes:
+      mean: the mean.
+      var: the biased variance.
+      count: the number of entries that counted.
+
+    Examples:
+      >>> print(jaxact.batch_norm([[1.0], [3.0]])[1].count)
+      [2.]
     """
 
     mean: Array

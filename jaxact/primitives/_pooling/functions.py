@@ -25,15 +25,34 @@ def max_pool(
     ceil_mode: bool = False,
     layout: Layout = "channels_last",
 ) -> Array:
-    """The largest entry of each window. Integers keep their type.
+    """The largest entry of each window.
 
-    `window` has one entry per spatial axis, and `stride` defaults to it. `padding` is `"VALID"`,
-    `"SAME"`, `"SAME_LOWER"`, an int, or per axis an int or a `(low, high)` pair; padding never
-    wins. `ceil_mode` adds a last window for what is left over, which may be the only one. The
-    derivative goes to the first NaN if there is one, else to the first largest entry.
+    Padding never wins. The derivative goes to the first NaN if there is one, else to the first
+    largest entry.
 
-    >>> print(jaxact.max_pool([[1], [5], [3], [2], [4]], (2,), ceil_mode=True)[:, 0])
-    [5 3 4]
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      window: a size for each of 1 to 3 spatial axes.
+      stride: the step between windows: an int, or one for each spatial axis. It defaults to
+        `window`.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      ceil_mode: whether to add a last window for what is left over, which may be the only one.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array in `x`'s layout, with one entry for each window and channel. Integers keep their
+      type.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if the padding's or the layout's name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> print(jaxact.max_pool([[1], [5], [3], [2], [4]], (2,), ceil_mode=True)[:, 0])
+      [5 3 4]
     """
     name = "max_pool"
     x = as_array(name, x)
@@ -52,13 +71,32 @@ def avg_pool(
     layout: Layout = "channels_last",
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window, `sum(x) / count`. The arguments are those of `max_pool`.
+    """The mean of each window, `sum(x) / count`.
 
-    `count` includes the padding unless `count_include_pad` is false. It never includes the overhang
-    that `ceil_mode` adds.
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      window: a size for each of 1 to 3 spatial axes.
+      stride: the step between windows: an int, or one for each spatial axis. It defaults to
+        `window`.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      ceil_mode: whether to add a last window for what is left over, which may be the only one.
+      layout: `"channels_last"` or `"channels_first"`.
+      count_include_pad: whether `count` includes the padding. It never includes the overhang that
+        `ceil_mode` adds.
 
-    >>> print(jaxact.avg_pool([[2], [4], [6], [8], [10]], (3,), ceil_mode=True)[:, 0])
-    [4. 9.]
+    Returns:
+      An array in `x`'s layout, with one entry for each window and channel.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if the padding's or the layout's name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> print(jaxact.avg_pool([[2], [4], [6], [8], [10]], (3,), ceil_mode=True)[:, 0])
+      [4. 9.]
     """
     name = "avg_pool"
     x = as_array(name, x)
@@ -79,10 +117,30 @@ def sum_pool(
     ceil_mode: bool = False,
     layout: Layout = "channels_last",
 ) -> Array:
-    """The sum of each window. The arguments are those of `max_pool`.
+    """The sum of each window.
 
-    >>> print(jaxact.sum_pool([[1], [2], [3], [4]], (2,), stride=1)[:, 0])
-    [3. 5. 7.]
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      window: a size for each of 1 to 3 spatial axes.
+      stride: the step between windows: an int, or one for each spatial axis. It defaults to
+        `window`.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      ceil_mode: whether to add a last window for what is left over, which may be the only one.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array in `x`'s layout, with one entry for each window and channel.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if the padding's or the layout's name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> print(jaxact.sum_pool([[1], [2], [3], [4]], (2,), stride=1)[:, 0])
+      [3. 5. 7.]
     """
     name = "sum_pool"
     x = as_array(name, x)
@@ -101,13 +159,33 @@ def lp_pool(
     ceil_mode: bool = False,
     layout: Layout = "channels_last",
 ) -> Array:
-    """The norm of each window, `sum(|x|**p) ** (1/p)`, for `p > 0` or `p = inf`.
+    """The norm of each window, `sum(|x|**p) ** (1/p)`.
 
-    The other arguments are those of `max_pool`. No power overflows before the root is taken, and
-    zero entries have slope 0.
+    No power overflows before the root is taken, and zero entries have slope 0.
 
-    >>> print(jaxact.lp_pool([[-3.0], [4.0]], (2,))[:, 0])
-    [5.]
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      window: a size for each of 1 to 3 spatial axes.
+      p: a positive number, or infinity.
+      stride: the step between windows: an int, or one for each spatial axis. It defaults to
+        `window`.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      ceil_mode: whether to add a last window for what is left over, which may be the only one.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array in `x`'s layout, with one entry for each window and channel.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if `p` is not positive, or a name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> print(jaxact.lp_pool([[-3.0], [4.0]], (2,))[:, 0])
+      [5.]
     """
     p = real("lp_pool", "p", p)
     if p <= 0:
@@ -128,14 +206,32 @@ def max_pool_with_indices(
     ceil_mode: bool = False,
     layout: Layout = "channels_last",
 ) -> tuple[Array, Array]:
-    """`max_pool`, and for each maximum its flat index into x's spatial axes.
+    """`max_pool`, and for each maximum its flat index into `x`'s spatial axes.
 
-    Indices are int32, or int64 where that is needed and x64 is on. A window that lies wholly in the
-    padding has index -1.
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      window: a size for each of 1 to 3 spatial axes.
+      stride: the step between windows: an int, or one for each spatial axis. It defaults to
+        `window`.
+      padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an int, or for each axis an int or a
+        `(low, high)` pair.
+      dilation: the step between a window's entries: an int, or one for each spatial axis.
+      ceil_mode: whether to add a last window for what is left over, which may be the only one.
+      layout: `"channels_last"` or `"channels_first"`.
 
-    >>> y, indices = jaxact.max_pool_with_indices([[1.0], [5.0], [3.0], [2.0]], (2,))
-    >>> print(y[:, 0], indices[:, 0])
-    [5. 3.] [1 2]
+    Returns:
+      The maxima and their indices. These are int32, or int64 where that is needed and x64 is on. A
+      window that lies wholly in the padding has index -1.
+
+    Raises:
+      ShapeError: if the sizes do not fit `x`.
+      ValueError: if the padding's or the layout's name is unknown.
+      TypeError: if `window` is a bare int.
+
+    Examples:
+      >>> y, indices = jaxact.max_pool_with_indices([[1.0], [5.0], [3.0], [2.0]], (2,))
+      >>> print(y[:, 0], indices[:, 0])
+      [5. 3.] [1 2]
     """
     name = "max_pool_with_indices"
     x = as_array(name, x)
@@ -150,8 +246,23 @@ def max_unpool(
 
     Of entries with the same index the last is kept, and an index out of range is dropped.
 
-    >>> print(jaxact.max_unpool([[5.0], [3.0]], [[1], [2]], (4,))[:, 0])
-    [0. 5. 3. 0.]
+    Args:
+      y: the maxima, as `max_pool_with_indices` returns them.
+      indices: integers of `y`'s shape.
+      output_size: the spatial shape before pooling.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array with `y`'s batch and channels, and the spatial shape `output_size`.
+
+    Raises:
+      ShapeError: if `indices` or `output_size` does not fit `y`.
+      ValueError: if the layout is unknown.
+      TypeError: if `indices` are not integers.
+
+    Examples:
+      >>> print(jaxact.max_unpool([[5.0], [3.0]], [[1], [2]], (4,))[:, 0])
+      [0. 5. 3. 0.]
     """
     y, indices = as_array("max_unpool", y), as_array("max_unpool", indices)
     channels_first = is_channels_first("max_unpool", layout)
@@ -162,12 +273,27 @@ def max_unpool(
 def adaptive_avg_pool(
     x: Operand, output_size: Sequence[int | None], *, layout: Layout = "channels_last"
 ) -> Array:
-    """The means of `output_size` bins; `(1, 1)` pools an image globally, and None keeps a size.
+    """The means of `output_size` bins.
 
     Of `m` bins over `n` entries, bin `i` spans `floor(i*n/m)` to `ceil((i+1)*n/m)`.
 
-    >>> print(jaxact.adaptive_avg_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
-    [2. 4.]
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      output_size: the number of bins along each spatial axis, or None to keep its size. `(1, 1)`
+        pools an image globally.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array in `x`'s layout, with one entry for each bin and channel.
+
+    Raises:
+      ShapeError: if `output_size` does not fit `x`.
+      ValueError: if the layout is unknown.
+      TypeError: if `output_size` is a bare int.
+
+    Examples:
+      >>> print(jaxact.adaptive_avg_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
+      [2. 4.]
     """
     name = "adaptive_avg_pool"
     x = as_array(name, x)
@@ -179,8 +305,23 @@ def adaptive_max_pool(
 ) -> Array:
     """The largest entries of the bins of `adaptive_avg_pool`, with `max_pool`'s derivative.
 
-    >>> print(jaxact.adaptive_max_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
-    [3. 5.]
+    Args:
+      x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
+      output_size: the number of bins along each spatial axis, or None to keep its size. `(1, 1)`
+        pools an image globally.
+      layout: `"channels_last"` or `"channels_first"`.
+
+    Returns:
+      An array in `x`'s layout, with one entry for each bin and channel.
+
+    Raises:
+      ShapeError: if `output_size` does not fit `x`.
+      ValueError: if the layout is unknown.
+      TypeError: if `output_size` is a bare int.
+
+    Examples:
+      >>> print(jaxact.adaptive_max_pool([[1.0], [3.0], [5.0]], (2,))[:, 0])
+      [3. 5.]
     """
     name = "adaptive_max_pool"
     x = as_array(name, x)

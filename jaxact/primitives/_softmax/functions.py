@@ -31,15 +31,29 @@ _EXTREME_TEMPERATURE = 2.0**64
 def softmax(
     x: Operand, axis: Axes = -1, where: Operand | None = None, *, temperature: Operand = 1.0
 ) -> Array:
-    """`exp(x/T) / sum(exp(x/T))` over `axis`: an int, a tuple, or None for all axes.
+    """`exp(x/T) / sum(exp(x/T))` over `axis`.
 
     Entries that are -inf, or false in `where`, get probability 0 and gradient 0, and a row with no
-    other entries gives zeros. +inf entries share their row equally. The temperature `T` may be
-    an array that is constant along `axis`, and then has a gradient. `T = 0` is the greedy limit, in
-    which the largest entries share the row. docs/softmax.md gives the error bounds.
+    other entries gives zeros. +inf entries share their row equally.
 
-    >>> print(jaxact.softmax([1.0, 1.0, jnp.nan], where=[True, True, False]))
-    [0.5 0.5 0. ]
+    Args:
+      x: the logits.
+      axis: those of a row: an int, a sequence of them, or None for all axes.
+      where: booleans that broadcast to `x`. A false one leaves its entry out.
+      temperature: `T`. It may be an array that is constant along `axis`, and then has a gradient.
+        At 0 the largest entries share the row, and gradients are 0.
+
+    Returns:
+      The probabilities, in `x`'s shape.
+
+    Raises:
+      ShapeError: if `axis`, `where` or `temperature` does not fit `x`.
+      ValueError: if `temperature` is known to be negative, or is an infinite number.
+      TypeError: if `x` is complex or `where` has floats.
+
+    Examples:
+      >>> print(jaxact.softmax([1.0, 1.0, jnp.nan], where=[True, True, False]))
+      [0.5 0.5 0. ]
     """
     return _call(operators.softmax, x, axis, where, temperature)
 
@@ -51,8 +65,24 @@ def log_softmax(
 
     The largest entry's log-probability and its gradient keep their digits, however confident.
 
-    >>> print(f"{jaxact.log_softmax([21.0, 1.0])[0]:.4e}")
-    -2.0612e-09
+    Args:
+      x: the logits.
+      axis: those of a row: an int, a sequence of them, or None for all axes.
+      where: booleans that broadcast to `x`. A false one leaves its entry out.
+      temperature: `T`. It may be an array that is constant along `axis`, and then has a gradient.
+        At 0 the largest entries share the row, and gradients are 0.
+
+    Returns:
+      The log-probabilities, in `x`'s shape.
+
+    Raises:
+      ShapeError: if `axis`, `where` or `temperature` does not fit `x`.
+      ValueError: if `temperature` is known to be negative, or is an infinite number.
+      TypeError: if `x` is complex or `where` has floats.
+
+    Examples:
+      >>> print(f"{jaxact.log_softmax([21.0, 1.0])[0]:.4e}")
+      -2.0612e-09
     """
     return _call(operators.log_softmax, x, axis, where, temperature)
 

@@ -28,13 +28,27 @@ from jaxact.shapes._softmax import IGNORED, NO_CLASS, is_class
 def logsumexp(
     x: Operand, axis: Axes = None, keepdims: bool = False, where: Operand | None = None
 ) -> Array:
-    """`log(sum(exp(x)))` over `axis`: an int, a tuple, or None for all axes.
+    """`log(sum(exp(x)))` over `axis`.
 
     Entries that are -inf, or false in `where`, add nothing and get gradient 0, and a row with no
     other entries gives -inf. What the other entries add to the largest keeps its digits.
 
-    >>> print(f"{jaxact.logsumexp([0.0, -40.0]):.3e}")
-    4.248e-18
+    Args:
+      x: a real array.
+      axis: those of a row: an int, a sequence of them, or None for all axes.
+      keepdims: whether those axes stay, with size 1.
+      where: booleans that broadcast to `x`. A false one leaves its entry out.
+
+    Returns:
+      One number for each row.
+
+    Raises:
+      ShapeError: if `axis` or `where` does not fit `x`.
+      TypeError: if `x` is complex or `where` has floats.
+
+    Examples:
+      >>> print(f"{jaxact.logsumexp([0.0, -40.0]):.3e}")
+      4.248e-18
     """
     name = "logsumexp"
     x = as_array(name, x)
@@ -62,19 +76,33 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
 ) -> Array:
-    """`-sum(targets * log_softmax(logits))` for each row along `axis`, in float32 or wider.
+    """`-sum(targets * log_softmax(logits))` for each row along `axis`.
 
-    Integer `labels` name one class for each row, and have the shape of `logits` without `axis`. A
-    row labelled `ignore_index` has loss 0 and gradient 0. Any other label that is out of range,
-    such as a negative one, gives NaN. Float `labels` are probabilities of the logits' shape, and a
-    probability of 0 adds nothing, even against a logit of -inf.
+    The targets are `(1 - label_smoothing) * labels`, plus an equal share of `label_smoothing` for
+    each class that `where` leaves in.
 
-    Classes that are false in `where` are left out, and a row with none left has loss 0. The
-    targets are `(1 - label_smoothing) * labels`, plus an equal share of `label_smoothing` for each
-    class that is left. docs/softmax.md gives the error bounds.
+    Args:
+      logits: a real array.
+      labels: integers name one class for each row, and have the shape of `logits` without `axis`;
+        one that is out of range, such as a negative one, gives NaN. Floats are probabilities of the
+        logits' shape, and a probability of 0 adds nothing, even against a logit of -inf.
+      axis: the axis of the classes.
+      where: booleans that broadcast to `logits`. A false one leaves its class out, and a row with
+        none left has loss 0.
+      label_smoothing: from 0 to 1.
+      ignore_index: a row with this label has loss 0 and gradient 0.
 
-    >>> print(f"{jaxact.cross_entropy([21.0, 1.0], 0):.3e}")
-    2.061e-09
+    Returns:
+      One loss for each row, in float32 or wider.
+
+    Raises:
+      ShapeError: if `labels`, `axis` or `where` does not fit `logits`.
+      ValueError: if `label_smoothing` is out of range, or `ignore_index` comes with float labels.
+      TypeError: if `logits` is complex or `where` has floats.
+
+    Examples:
+      >>> print(f"{jaxact.cross_entropy([21.0, 1.0], 0):.3e}")
+      2.061e-09
     """
     name = "cross_entropy"
     logits, labels = as_array(name, logits), as_indices(name, labels)
