@@ -7,18 +7,22 @@ NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 # Here a fault in the C++ must stop the build, and not leave a package without kernels.
 export JAXACT_REQUIRE_KERNELS ?= 1
 
-.PHONY: demo test lint docs compare bench models transformers gpu-estimate accuracy large sanitize
+.PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
+.PHONY: large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
-demo test compare bench models transformers accuracy large: $(VENV)/built
+demo test test-thorough compare bench models transformers accuracy large: $(VENV)/built
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal -m "not thorough"
+
+test-thorough: $(VENV)/test.installed  # The other cases of the tests that have many.
+	$(BIN)/pytest -n auto --dist worksteal -m thorough
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check

@@ -1,4 +1,6 @@
+import gc
 import os
+import zlib
 
 import hypothesis
 import jax
@@ -28,3 +30,20 @@ hypothesis.settings.load_profile("seeded")
 def every_family_is_swapped_on_a_gpu(monkeypatch):
     if jax.default_backend() == "gpu":
         monkeypatch.setattr(context, "SLOWER_ON_GPU", ())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test with `many_cases`, all but the first and a fixed quarter are `thorough`."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("many_cases"):
+            if item.function in seen and zlib.crc32(item.name.encode()) % 4:
+                item.add_marker("thorough")
+            seen.add(item.function)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and the collector would scan every imported module for them.
+    gc.freeze()
+    gc.set_threshold(50_000)

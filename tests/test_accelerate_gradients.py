@@ -77,6 +77,7 @@ def test_a_gradient_gets_the_operators_of_the_wrapped_loss(wrap):
 
 
 @pytest.mark.parametrize("library", ["linen", "equinox"])
+@pytest.mark.many_cases
 def test_a_gpt_s_training_step_is_swapped_whole(library, monkeypatch):
     bench = Path(__file__).parents[1] / "bench"
     monkeypatch.syspath_prepend(bench)
@@ -143,6 +144,7 @@ def two_steps(weights, x):
         pytest.param(two_steps, id="two steps"),
     ],
 )
+@pytest.mark.many_cases
 def test_no_convolution_or_pool_is_left_in(gradient):
     assert_no_window_is_left(gradient, WEIGHTS, IMAGES)
     assert operators(accelerate(gradient), WEIGHTS, IMAGES)["conv_kernel_grad"] >= 2

@@ -211,6 +211,7 @@ def reference(library, architecture):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("architecture", [mobilenet, unet])
 @pytest.mark.parametrize("library", [in_linen, in_nnx, in_equinox])
+@pytest.mark.many_cases
 def test_outputs_gradients_and_state(library, architecture, transform):
     params, step, expected = reference(library, architecture)
     mapped = TRANSFORMS[transform]

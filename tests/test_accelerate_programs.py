@@ -155,6 +155,7 @@ def build(layers, transformations, depth, wrap):
 
 
 @pytest.mark.parametrize("seed", range(len(LAYERS)))
+@pytest.mark.many_cases
 def test_a_random_program_computes_the_same(seed):
     """In float64, where only a wrong swap, and no rounding, can make a difference."""
     program, rng = draw(seed), np.random.default_rng(seed)

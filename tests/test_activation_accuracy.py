@@ -223,6 +223,7 @@ def test_the_model_is_no_kinder_to_the_portable_formulas_than_an_h200_was(
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.many_cases
 def test_float32_eagerly_in_both_modes(name):
     x, errors = float32_case(name)
     f = public(name)

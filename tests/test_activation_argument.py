@@ -45,6 +45,7 @@ def assert_like_in_turn(sample, activation, dtype, lowerings):
 
 @pytest.mark.parametrize("activation", ["relu6", "silu"])
 @pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=repr)
+@pytest.mark.many_cases
 def test_every_form(sample, activation):
     assert_like_in_turn(sample, activation, np.float32, every_form)
 

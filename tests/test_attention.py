@@ -78,6 +78,7 @@ def random_call(rng):
 
 @pytest.mark.parametrize("lowering", LOWERINGS)
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.many_cases
 def test_random_calls_are_within_the_bounds(seed, lowering):
     arrays, dy, options = random_call(np.random.default_rng(seed))
     dtype = [np.float32, jnp.bfloat16, np.float32, np.float16][seed % 4]
@@ -108,6 +109,7 @@ def test_heads_and_examples_that_share_a_bias_add_up_its_gradient(shape):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.many_cases
 def test_blocks_of_queries_give_the_same_as_the_whole(seed):
     rng = np.random.default_rng(seed)
     queries, keys = rng.integers(100, 200), rng.integers(6000, 7000)
@@ -134,6 +136,7 @@ RULES = {
 @pytest.mark.parametrize("lowering", [*LOWERINGS, "gpu"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.many_cases
 def test_what_is_ruled_out_reaches_nothing(rule, poison, lowering):
     query, key, value, dy = heads(np.random.default_rng(0), (2,), 80, 100, 2, 2, 8)
     allowed = allowed_pairs((2, 2, 80, 100), **RULES[rule])

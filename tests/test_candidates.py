@@ -128,6 +128,7 @@ def plan(make, sample):
 
 
 @every_typical
+@pytest.mark.many_cases
 def test_transformed(sample):
     program, lowerings = plan(transformed, sample)
     for lowering in lowerings:
@@ -137,6 +138,7 @@ def test_transformed(sample):
 
 
 @every_typical
+@pytest.mark.many_cases
 def test_sharded(sample):
     program, lowerings = plan(sharded, sample)
     for lowering, forms in lowerings.items():
@@ -169,6 +171,7 @@ def export(lowering, program):
 
 
 @every_typical
+@pytest.mark.many_cases
 def test_exported(sample):
     program, lowerings = plan(exported, sample)
     for lowering in lowerings:
@@ -206,6 +209,7 @@ def test_the_activation_formulas_that_take_only_half_precision(name):
 
 
 @pytest.mark.parametrize("make", [transformed, sharded, exported])
+@pytest.mark.thorough
 def test_the_typical_samples_reach_every_candidate(make):
     """An exported program calls no kernel. If this fails, add a typical sample to the table."""
     reached = {form for s in TYPICAL for forms in plan(make, s)[1].values() for form in forms}

@@ -98,6 +98,7 @@ def _sample(name, *shapes, **options):
     ],
     ids=repr,
 )
+@pytest.mark.many_cases
 def test_a_symbolic_length(sample):
     x, *weights = sample.arrays(np.float32)
 

@@ -39,6 +39,7 @@ def products(text):
 
 
 @pytest.mark.parametrize("sample", TYPICAL, ids=repr)
+@pytest.mark.many_cases
 def test_programs_hold_no_custom_call_float64_or_cpu_fence(sample):
     with jax.enable_x64(True):
         texts = {name: training_step(sample, platform=name) for name in ("cuda", "rocm", "tpu")}

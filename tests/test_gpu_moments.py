@@ -42,6 +42,7 @@ def _standardized(x, axes, centered=True):
 
 @both_types
 @every_kind
+@pytest.mark.many_cases
 def test_batch_and_group_norm(kind, dtype):
     def program(x):
         last, first = (jaxact.batch_norm(x, axis=axis, eps=0)[0] for axis in (-1, 1))
@@ -55,6 +56,7 @@ def test_batch_and_group_norm(kind, dtype):
 
 @both_types
 @every_kind
+@pytest.mark.many_cases
 def test_layer_and_rms_norm(kind, dtype):
     def norms(x):
         return jaxact.layer_norm(x, eps=0), jaxact.rms_norm(x, eps=0)

@@ -37,6 +37,7 @@ def assert_is_plain(fn, *args):
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=repr)
+@pytest.mark.many_cases
 def test_values_and_gradients_are_jax_s_own(sample):
     args = sample.arrays(np.float32), cotangents(sample)
     with strict_promotion():

@@ -48,6 +48,7 @@ def test_logsumexp_is_within_its_bounds(length, dtype, lowering):
 @pytest.mark.parametrize("smoothing", [0, 1e-6, 0.1])
 @pytest.mark.parametrize("as_probabilities", [False, True])
 @pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.many_cases
 def test_cross_entropy_is_within_its_bounds(length, as_probabilities, smoothing, lowering):
     x, _ = softmax.sample(length, jnp.bfloat16 if length == 100 else np.float32, repeats=4)
     classes = np.where(np.arange(len(x)) % 2, x.argmax(-1), 0)

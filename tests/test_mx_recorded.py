@@ -48,6 +48,7 @@ def test_the_recording_is_whole():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@pytest.mark.many_cases
 def test_outputs_gradients_and_statistics(case):
     @quick_jit
     def run(cotangent, *inputs):

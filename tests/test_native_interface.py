@@ -170,9 +170,9 @@ def test_an_unusable_library_leaves_jaxact_on_stablehlo(tmp_path, kind, reason):
         build(STUB, path)
     elif kind == "damaged":
         path.write_bytes(b"not a library")
-    output = python("-c", WITH_LIBRARY + POOLS, path).stdout
-    assert output.startswith("[1. 3.] cpu False")
-    assert reason in output
+    process = python("-Wdefault::RuntimeWarning", "-c", WITH_LIBRARY + POOLS, path)
+    assert process.stdout.startswith("[1. 3.] cpu False") and reason in process.stdout
+    assert process.stderr.count("RuntimeWarning: jaxact") == 1 and reason in process.stderr
 
 
 def test_the_library_beside_the_package_is_used_until_a_source_changes(tmp_path):
@@ -188,7 +188,7 @@ sys.path.insert(0, {str(tmp_path / "copied")!r})
     assert python("-c", prelude + POOLS).stdout.startswith("[1. 3.] native True")
     with open(lowering / "_pooling/src/max_pool.cc", "a") as source:
         source.write("// Changed.\n")
-    output = python("-c", prelude + POOLS).stdout
+    output = python("-Wdefault::RuntimeWarning", "-c", prelude + POOLS).stdout
     assert output.startswith("[1. 3.] cpu False")
     assert f"{lowering}/_native/kernels_baseline.so was built from other sources" in output
 

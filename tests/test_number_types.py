@@ -35,6 +35,7 @@ def test_a_type_without_infinities_pools_and_masks(lowering, dtype):
 
 
 @pytest.mark.parametrize("sample", [s for s in TYPICAL if np.prod(s.shapes[0]) < 256], ids=repr)
+@pytest.mark.many_cases
 def test_float8_is_computed_in_float32_and_rounded_once(sample):
     def program(arrays, factors):
         wide = [x.astype(np.float32) for x in arrays]

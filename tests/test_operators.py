@@ -67,6 +67,7 @@ def test_values_and_derivatives_in_every_form(sample):
 @pytest.mark.parametrize(
     "sample", [s for op in OPERATORS.values() for s in op.samples[:2]], ids=repr
 )
+@pytest.mark.many_cases
 def test_higher_derivatives_in_float64(sample):
     """Each order is checked against finite differences of the order below."""
     directions, factors = sample.arrays(seed=1), cotangents(sample, np.float64)
@@ -101,6 +102,7 @@ def _rounds_before_bias(sample, lowering):
     [*((s, "bfloat16") for s in SAMPLES), *((s, "float16") for s in TYPICAL)],
     ids=str,
 )
+@pytest.mark.many_cases
 def test_half_precision_is_rounded_once(sample, dtype):
     program, args = with_gradients(sample), (sample.arrays(dtype), cotangents(sample))
     is_thorough = dtype == "bfloat16" and sample in LAYERS and sample in sample.operator.samples[:3]
@@ -169,6 +171,7 @@ def test_integers_give_the_values_of_their_floats(sample):
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_complex_input_works_only_where_linear(sample):
     arrays = moved(sample.arrays(), sample.arrays(seed=1), 1j)
     narrow = [x.astype(np.complex64) for x in arrays]
@@ -199,6 +202,7 @@ def test_an_empty_batch_gives_empty_results_and_zero_gradients(sample):
     [*TYPICAL, *(s for s in LAYERS if s.options.keys() & {"groups", "where"} and s not in TYPICAL)],
     ids=repr,
 )
+@pytest.mark.many_cases
 def test_nan_reaches_only_the_results_that_depend_on_it(sample):
     """So does an infinity. GPU lowerings are left out: XLA's CPU convolution is not cuDNN's."""
     arrays, factors = sample.arrays(np.float32), cotangents(sample)

@@ -58,6 +58,7 @@ def native_operators(fn, *args):
 
 @every_operator
 @either_mode
+@pytest.mark.many_cases
 def test_a_sharded_batch_stays_sharded(sample, mode):
     mesh = make_mesh(mode)
     factors = cotangents(sample)

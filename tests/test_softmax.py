@@ -54,6 +54,7 @@ def assert_within_bounds(truth, actual, dtype):
         (10**6, np.float64, 1, "native"),
     ],
 )
+@pytest.mark.many_cases
 def test_error_bounds(length, dtype, temperature, lowering):
     x, direction, truth = case(length, dtype, temperature)
     with jax.enable_x64(dtype is np.float64):

@@ -55,6 +55,7 @@ def examples(sample, count):
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_per_example_gradients_along_the_last_axis(sample):
     xs, weights = examples(sample, 2)[0], sample.arrays(np.float32)[1:]
 
@@ -67,6 +68,7 @@ def test_per_example_gradients_along_the_last_axis(sample):
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_gradient_of_nested_vmap(sample):
     """The inner map is over any weights alone, and the outer one over x's axis 1."""
     xs, weights = examples(sample, 3)[0], examples(sample, 2)[1:]
@@ -105,6 +107,7 @@ def test_vmap_over_an_empty_axis(sample):
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_hessian_and_second_derivative_through_scan(sample):
     """The loss is restricted to a plane, so that its Hessian is 2×2."""
     plane = [sample.arrays(seed=seed) for seed in (1, 2)]
@@ -152,6 +155,7 @@ def test_half_precision_has_second_derivatives_through_scan_and_vmap(name):
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_while_loop_cond_checkpoint_and_linear_transpose(sample):
     def looped(*arrays):
         def body(state):
@@ -200,12 +204,14 @@ def test_numbers_that_are_no_sizes_may_be_traced():
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_disable_jit(sample):
     with jax.disable_jit():
         assert_close(sample(*sample.arrays(np.float32)), expected(sample)[0])
 
 
 @every_operator
+@pytest.mark.many_cases
 def test_every_lowering_keeps_float32_under_x64_and_jax_s_checks(sample):
     program, args = with_gradients(sample), (sample.arrays(np.float32), cotangents(sample))
     with jax.enable_x64(True), strict_promotion(), jax.enable_checks(True), on_cpu():

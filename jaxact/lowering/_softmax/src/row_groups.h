@@ -74,7 +74,7 @@ class LongRowGroup {
 #endif
 
   Index row_, length_;
-  bool is_cached_;
+  [[maybe_unused]] bool is_cached_;  // Only x86 streams past the cache.
 };
 
 class ShortRowGroup {
