@@ -194,8 +194,6 @@ sys.path.insert(0, {str(tmp_path / "copied")!r})
 
 
 FAILING_KERNEL = """
-#include "_native/src/runtime.cc"
-
 const jaxact::Kernel kFailing("failing", [](jaxact::Attributes& attributes, jaxact::Plan& plan) {
   const jaxact::Index kind = attributes.integer("kind", 0);
   const auto y = plan.result<float>(64);
@@ -220,14 +218,28 @@ for kind in 1, 2, 3, 0:
 """
 
 
+def library_with(kernel, folder):
+    path, digest = folder / "kernels.so", f'-DJAXACT_DIGEST="{library.source_digest()}"'
+    build(f'#include "_native/src/runtime.cc"\n{kernel}', path, f"-I{PACKAGE / 'lowering'}", digest)
+    return path
+
+
 def test_an_exception_in_a_task_becomes_a_python_exception(tmp_path):
-    path = tmp_path / "kernels.so"
-    build(
-        FAILING_KERNEL,
-        path,
-        f"-I{PACKAGE / 'lowering'}",
-        f'-DJAXACT_DIGEST="{library.source_digest()}"',
-    )
+    path = library_with(FAILING_KERNEL, tmp_path)
     lines = python("-c", WITH_LIBRARY + CALLS_FAILING_KERNEL, path).stdout.splitlines()
     endings = ["a task went wrong", "out of memory", "jaxact failed", "64.0"]
     assert all(ending in line for line, ending in zip(lines, endings, strict=True))
+
+
+CALLS_TWICE = """
+x = jnp.arange(200_003.0)
+(y,) = call.call_kernel("twice", [x], [jax.ShapeDtypeStruct(x.shape, x.dtype)], count=x.size)
+print(jnp.array_equal(y, 2 * x))
+"""
+
+
+@pytest.mark.thorough
+def test_the_manual_s_recipe_for_a_kernel(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/contributing.md").read_text()
+    path = library_with(page.split("```cpp")[1].split("```")[0], tmp_path)
+    assert python("-c", WITH_LIBRARY + CALLS_TWICE, path).stdout == "True\n"
