@@ -83,16 +83,18 @@ include tools/toolchains.mk
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The package without its kernels, for the targets that need none. It never replaces a build.
 $(VENV)/linked: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
+	test -e $(VENV)/built || $(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
 	touch $@
 
+# If `demo` goes on without kernels, the next target tries again.
 $(VENV)/built: $(VENV)/linked $(NATIVE)
 	@echo "Building jaxact's kernels into $(VENV), which takes a few minutes."
 	$(BIN)/pip install --quiet --editable .
-	touch $@
+	if $(BIN)/python -c 'import jaxact; exit(not jaxact.load_native())'; then touch $@; fi
 
 # Asked for by name, pip keeps the package above and adds only the extra's requirements.
-$(VENV)/%.installed: $(VENV)/linked
+$(VENV)/%.installed: $(VENV)/linked | $(wildcard $(VENV)/built)
 	$(BIN)/pip install --quiet 'jaxact[$*]'
 	touch $@

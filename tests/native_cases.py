@@ -4,6 +4,7 @@ The instruction set is chosen once per process, so test_native.py runs this scri
 `make sanitize` runs it on an instrumented build. Usage: native_cases.py SEED ROUNDS
 """
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -224,9 +225,7 @@ def check(rng, fn, shapes, form, is_exact, dtype):
             0 if is_exact else (1e-4 if dtype == np.float32 else 2**-7) * max(np.abs(want).max(), 1)
         )
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=f"{fn} {shapes} {dtype}")
-    return {
-        name for name in library.status().library.kernels if f"@jaxact_{name}(" in native.as_text()
-    }
+    return set(re.findall(r"custom_call @jaxact_(\w+)\(", native.as_text()))
 
 
 def main(seed, rounds):

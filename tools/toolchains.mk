@@ -8,6 +8,7 @@ ALONE := $(BIN)/pip install --quiet --no-deps --upgrade --target
 
 # An sdist, and from it a wheel that needs no newer system than jaxlib's does.
 dist: $(VENV)/dist.installed | $(TOOLCHAINS)/manylinux
+	$(BIN)/python -c 'import sys; assert sys.version_info < (3, 15), "This Python lacks the oldest jaxlib."'
 	rm -rf dist build/unrepaired
 	CXX=$(TOOLCHAINS)/manylinux/bin/x86_64-conda-linux-gnu-g++ \
 		LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL" \

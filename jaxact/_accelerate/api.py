@@ -158,8 +158,7 @@ def conv_general_dilated(
       What lax returns, up to rounding.
 
     Raises:
-      TypeError: where lax raises it.
-      ValueError: where lax raises it.
+      Exception: whatever lax raises for the same arguments.
 
     Examples:
       >>> x, kernel = jnp.array([[[1.0, 2.0, 3.0]]]), jnp.array([[[1.0, 10.0]]])

@@ -106,9 +106,8 @@ def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
     if platform in dispatch.CPU:
         return []
     if platform in ("gpu", *dispatch.GPU):
-        reason = "on a GPU, jaxact's is more accurate but slower. Name {!r} in only= to swap it"
-        slower = () if choice.has_only else SLOWER_ON_GPU
-        return [Refusal(family, reason.format(family)) for family in slower]
+        reason = "on a GPU jaxact's is slower, so it is swapped only if only= lists its family"
+        return [] if choice.has_only else [Refusal(family, reason) for family in SLOWER_ON_GPU]
     reason = f"jaxact has no form that is tuned for {platform}"
     return [Refusal("conv", reason), Refusal("pool", reason)]
 

@@ -34,7 +34,7 @@ def Activation(data: Operand, act_type: str, *, name: str | None = None) -> Arra
 
     Raises:
       ValueError: if `act_type` is unknown.
-      TypeError: if `data` is an array of another type.
+      TypeError: if `data` is not an array of floats.
 
     Examples:
       >>> print(jaxact.mx.Activation([-1000.0, 100.0], act_type="softrelu"))
@@ -102,7 +102,7 @@ def LeakyReLU(
       act_type: `"leaky"`, `"prelu"`, `"rrelu"`, `"elu"`, `"selu"` or `"gelu"` (the erf form).
       slope: leaky's slope and elu's alpha.
       lower_bound: rrelu's slope is the mean of the two bounds, as in MXNet's inference.
-      upper_bound: the other of those.
+      upper_bound: see `lower_bound`.
       name: ignored.
 
     Returns:
@@ -111,6 +111,7 @@ def LeakyReLU(
     Raises:
       ShapeError: if `gamma` does not fit `data`, or comes with another `act_type`.
       ValueError: if `act_type` is unknown.
+      TypeError: if prelu gets no `gamma`.
 
     Examples:
       >>> print(jaxact.mx.LeakyReLU([-4.0, 2.0]))

@@ -44,6 +44,7 @@ def FullyConnected(
 
     Raises:
       ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
+      TypeError: if a required attribute is missing.
 
     Examples:
       >>> print(jaxact.mx.FullyConnected([[1.0, 2.0]], [[1.0, 10.0]], [0.5], num_hidden=1))
@@ -107,6 +108,7 @@ def Convolution(
     Raises:
       ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
       ValueError: if `layout` is not channels-first.
+      TypeError: if a required attribute is missing.
 
     Examples:
       >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]
@@ -178,6 +180,7 @@ def Deconvolution(
     Raises:
       ShapeError: if the shapes do not fit the attributes, or `bias` disagrees with `no_bias`.
       ValueError: if `layout` is not channels-first.
+      TypeError: if a required attribute is missing.
 
     Examples:
       >>> x, weight = [[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]]

@@ -62,7 +62,7 @@ def BatchNorm(
 
     Raises:
       ShapeError: if `axis` or another array does not fit `data`.
-      ValueError: if `eps` is negative, or in training `momentum` is out of range.
+      ValueError: if `eps` is negative, or `momentum` is used and out of range.
 
     Examples:
       >>> x, one, zero = [[1.0], [3.0]], [1.0], [0.0]
@@ -120,6 +120,7 @@ def LRN(
 
     Raises:
       ShapeError: if `nsize` is under 1, or `data` has no axis 1.
+      TypeError: if a required attribute is missing.
 
     Examples:
       >>> y = jaxact.mx.LRN([[3.0, 4.0]], alpha=3, beta=0.5, knorm=0, nsize=3)

@@ -132,7 +132,7 @@ def _reason_against(
 @functools.cache
 def warn_once_of_missing_kernels(reason: str) -> None:
     warnings.warn(
-        f"jaxact runs without its C++ kernels, and so more slowly, because {reason}. Set "
+        f"jaxact runs more slowly than it could, because {reason}. Set "
         "JAXACT_IMPLEMENTATION=xla to accept that without this warning.",
         RuntimeWarning,
         stacklevel=1,  # The callers are JAX's lowering rules.

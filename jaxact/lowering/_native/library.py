@@ -22,7 +22,7 @@ Attributes: TypeAlias = Mapping[str, np.float64 | np.ndarray]
 
 _FOLDER = Path(__file__).parent
 _NOT_BUILT = (
-    "the kernels were not built when jaxact was installed (they need GCC or Clang as the C++ "
+    "the C++ kernels were not built when jaxact was installed (they need GCC or Clang as the "
     "compiler, and `pip install --verbose` shows why their build fails)"
 )
 

@@ -118,7 +118,7 @@ _SELU = Elementwise(
 def selu(x: Operand) -> Array:
     """The self-normalising elu, `1.0507 * elu(x, alpha=1.6733)`. Its slope at 0 is 1.7581.
 
-    The constants are rounded here, and not in the code.
+    The code has the constants at full precision.
 
     Args:
       x: a real array.

@@ -49,7 +49,7 @@ def dot_product_attention(
     """`softmax(scale * query @ key.T + bias) @ value` for each head, without holding all scores.
 
     A key that a query does not see reaches nothing, even if it is NaN. A query that sees no key
-    gives zeros and zero gradients.
+    gives zeros and zero gradients. The manual has the error bounds.
 
     Args:
       query: `(*batch, T, N, H)`: T positions, and N heads of width H.
@@ -70,7 +70,7 @@ def dot_product_attention(
 
     Raises:
       ShapeError: if the shapes do not fit together.
-      ValueError: if `scale` is not finite, or `local_window_size` is neither a number nor a pair.
+      ValueError: if `scale` is not finite, or `local_window_size` has the wrong length.
       TypeError: if `mask` has floats, `bias` has booleans, or the lengths are not integers.
 
     Examples:

@@ -170,8 +170,9 @@ def conv_transpose(
       kernel: `(*window, out/groups, in)`, or channels-first `(in, out/groups, *window)`.
       bias: `(out,)`.
       stride: that of the `conv` which is transposed.
-      padding: that of the `conv` which is transposed.
-      output_padding: entries to add at the end of each spatial axis.
+      padding: that of the `conv` which is transposed, but not `"CAUSAL"`.
+      output_padding: entries to add at the end of each spatial axis. It must be under the stride or
+        the dilation, and does not go with `"SAME"`.
       dilation: that of the `conv` which is transposed.
       groups: that of the `conv` which is transposed.
       output_size: the result's spatial shape, in place of `output_padding`. It must be one that

@@ -40,11 +40,12 @@ def batch_norm(
       activation: the name of an activation to apply to the result, other than `"glu"`.
 
     Returns:
-      The normalised array, and the `BatchStats`. These are float32 or wider, and differentiable.
+      The normalised array and its `BatchStats`, which are float32 or wider, and differentiable.
 
     Raises:
       ShapeError: if `axis` or another array does not fit `x`.
       ValueError: if `eps` is negative or the activation is unknown.
+      TypeError: if an array is complex, or `where` has floats.
 
     Examples:
       >>> y, stats = jaxact.batch_norm([[9999.0], [10001.0]], eps=0)
@@ -88,6 +89,7 @@ def batch_norm_inference(
     Raises:
       ShapeError: if `axis` or another array does not fit `x`.
       ValueError: if `eps` is negative or the activation is unknown.
+      TypeError: if an array is complex.
 
     Examples:
       >>> print(jaxact.batch_norm_inference([[3.0], [5.0]], [1.0], [4.0], eps=0)[:, 0])
@@ -126,7 +128,7 @@ def update_running_stats(
     Raises:
       ShapeError: if `mean` or `var` does not fit `stats`.
       ValueError: if `momentum` is out of range.
-      TypeError: if `stats` is not a `BatchStats`.
+      TypeError: if `stats` is not a `BatchStats` or another triple.
 
     Examples:
       >>> _, stats = jaxact.batch_norm([[1.0], [3.0]])
@@ -160,7 +162,7 @@ def layer_norm(
       x: a real array.
       scale: has the shape of the axes in `axis`. With more axes than those, it broadcasts against
         `x` as in NumPy.
-      bias: shaped as `scale` may be.
+      bias: follows the same rule as `scale`.
       axis: an int, a sequence of them, or None for all axes.
       eps: a number that is not negative. It may be traced.
 
@@ -170,6 +172,7 @@ def layer_norm(
     Raises:
       ShapeError: if `axis` or another array does not fit `x`.
       ValueError: if `eps` is negative.
+      TypeError: if an array is complex.
 
     Examples:
       >>> print(jaxact.layer_norm([1e7, 1e7 + 2], eps=0))
@@ -199,6 +202,7 @@ def rms_norm(
     Raises:
       ShapeError: if `axis` or another array does not fit `x`.
       ValueError: if `eps` is negative.
+      TypeError: if an array is complex.
 
     Examples:
       >>> print(jaxact.rms_norm([2.0**100, -(2.0**100)]))
@@ -237,6 +241,7 @@ def group_norm(
     Raises:
       ShapeError: if `groups` does not divide the channels, or `scale` or `bias` does not fit them.
       ValueError: if `eps` is negative, or the layout or the activation is unknown.
+      TypeError: if an array is complex.
 
     Examples:
       >>> print(jaxact.group_norm([[1.0, 3.0, 10.0, 30.0]], 2, eps=0).round(4))

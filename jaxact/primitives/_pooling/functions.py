@@ -48,7 +48,7 @@ def max_pool(
     Raises:
       ShapeError: if the sizes do not fit `x`.
       ValueError: if the padding's or the layout's name is unknown.
-      TypeError: if `window` is a bare int.
+      TypeError: if `window` is a bare int, or `x` is complex.
 
     Examples:
       >>> print(jaxact.max_pool([[1], [5], [3], [2], [4]], (2,), ceil_mode=True)[:, 0])
@@ -181,7 +181,7 @@ def lp_pool(
     Raises:
       ShapeError: if the sizes do not fit `x`.
       ValueError: if `p` is not positive, or a name is unknown.
-      TypeError: if `window` is a bare int.
+      TypeError: if `window` is a bare int, or `x` is complex.
 
     Examples:
       >>> print(jaxact.lp_pool([[-3.0], [4.0]], (2,))[:, 0])
@@ -220,13 +220,13 @@ def max_pool_with_indices(
       layout: `"channels_last"` or `"channels_first"`.
 
     Returns:
-      The maxima and their indices. These are int32, or int64 where that is needed and x64 is on. A
-      window that lies wholly in the padding has index -1.
+      The maxima and their indices. An index is an int32, or an int64 where that is needed and x64
+      is on. A window that lies wholly in the padding has index -1.
 
     Raises:
       ShapeError: if the sizes do not fit `x`.
       ValueError: if the padding's or the layout's name is unknown.
-      TypeError: if `window` is a bare int.
+      TypeError: if `window` is a bare int, or `x` is complex.
 
     Examples:
       >>> y, indices = jaxact.max_pool_with_indices([[1.0], [5.0], [3.0], [2.0]], (2,))
@@ -279,8 +279,8 @@ def adaptive_avg_pool(
 
     Args:
       x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
-      output_size: the number of bins along each spatial axis, or None to keep its size. `(1, 1)`
-        pools an image globally.
+      output_size: the number of bins along each spatial axis. An entry of None keeps that axis's
+        size, and `(1, 1)` pools an image globally.
       layout: `"channels_last"` or `"channels_first"`.
 
     Returns:
@@ -307,8 +307,8 @@ def adaptive_max_pool(
 
     Args:
       x: `(*batch, *spatial, C)`, or channels-first `(*batch, C, *spatial)`.
-      output_size: the number of bins along each spatial axis, or None to keep its size. `(1, 1)`
-        pools an image globally.
+      output_size: the number of bins along each spatial axis. An entry of None keeps that axis's
+        size, and `(1, 1)` pools an image globally.
       layout: `"channels_last"` or `"channels_first"`.
 
     Returns:

@@ -35,6 +35,7 @@ def softmax(
 
     Entries that are -inf, or false in `where`, get probability 0 and gradient 0, and a row with no
     other entries gives zeros. +inf entries share their row equally.
+    The manual has the error bounds.
 
     Args:
       x: the logits.

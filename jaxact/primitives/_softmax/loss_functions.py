@@ -79,7 +79,7 @@ def cross_entropy(
     """`-sum(targets * log_softmax(logits))` for each row along `axis`.
 
     The targets are `(1 - label_smoothing) * labels`, plus an equal share of `label_smoothing` for
-    each class that `where` leaves in.
+    each class that `where` leaves in. The manual has the error bounds.
 
     Args:
       logits: a real array.
