@@ -228,7 +228,8 @@ def check(rng, fn, shapes, form, is_exact, dtype):
     return set(re.findall(r"custom_call @jaxact_(\w+)\(", native.as_text()))
 
 
-def main(seed, rounds):
+def check_rounds(seed, rounds):
+    """Returns the kernels that ran."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)
     assert jaxact.load_native(), library.status().problem
@@ -236,6 +237,10 @@ def main(seed, rounds):
     for round_number in range(rounds):
         for case in cases(rng):
             ran |= check(rng, *case, (np.float32, jnp.bfloat16)[round_number % 2])
+    return ran
+
+
+def assert_all_ran(ran):
     idle = set(library.loaded().kernels) - ran
     if library.loaded().isa == "baseline":  # The activations' kernels need AVX2.
         idle = {name for name in idle if not name.startswith(tuple(a.name for a in DECLARATIONS))}
@@ -244,4 +249,4 @@ def main(seed, rounds):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    assert_all_ran(check_rounds(*map(int, sys.argv[1:])))

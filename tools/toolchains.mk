@@ -2,7 +2,6 @@
 # and fetch those from conda-forge with micromamba.
 TOOLCHAINS := $(abspath build/toolchains)
 CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
-ALONE := $(BIN)/pip install --quiet --no-deps --upgrade --target
 
 .PHONY: dist portability clang aarch64
 
@@ -20,30 +19,29 @@ dist: $(VENV)/dist.installed | $(TOOLCHAINS)/manylinux
 # The kernels against the portable formulas, on random geometries.
 portability: clang aarch64
 
-clang: $(VENV)/linked | $(TOOLCHAINS)/clang
-	CXX=$(TOOLCHAINS)/clang/bin/clang++ CXXFLAGS=-Werror LDFLAGS=-static-libstdc++ \
-		$(ALONE) build/clang .
+CLANG := $(TOOLCHAINS)/clang
+clang: $(VENV)/linked | $(CLANG)
+	CXX=$(CLANG)/bin/clang++ CXXFLAGS=-Werror LDFLAGS=-static-libstdc++ \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target build/clang .
 	for isa in baseline avx2 avx512; do \
 		PYTHONPATH=build/clang JAXACT_MAX_ISA=$$isa $(BIN)/python tests/native_cases.py 200 2 || exit; \
 	done
 
-SYSROOT := $(TOOLCHAINS)/clang/aarch64-conda-linux-gnu/sysroot
-aarch64: $(VENV)/linked | $(TOOLCHAINS)/clang $(TOOLCHAINS)/aarch64
-	CXX=$(TOOLCHAINS)/clang/bin/clang++ LDFLAGS=-static-libstdc++ \
-		CXXFLAGS="-Werror --target=aarch64-conda-linux-gnu --sysroot=$(SYSROOT)" \
-		CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64" \
-		$(ALONE) build/aarch64 .
-	$(BIN)/pip install --quiet --upgrade --target build/aarch64 --only-binary :all: \
-		--python-version 3.12 --platform manylinux_2_27_aarch64 --platform manylinux_2_28_aarch64 jax
-	PYTHONPATH=build/aarch64 $(TOOLCHAINS)/clang/bin/qemu-execve-aarch64 -L $(SYSROOT) \
-		$(TOOLCHAINS)/aarch64/bin/python tests/native_cases.py 300 2
+# Held to its baseline, this machine chooses the same kernels as an Arm.
+SYSROOT := $(CLANG)/aarch64-conda-linux-gnu/sysroot
+aarch64: $(VENV)/built | $(CLANG)
+	$(CLANG)/bin/cmake -S . -B build/aarch64 -DJAXACT_RUN_KERNEL=ON -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_SYSROOT=$(SYSROOT) \
+		-DCMAKE_CXX_COMPILER=$(CLANG)/bin/clang++ -DCMAKE_CXX_COMPILER_TARGET=aarch64-conda-linux-gnu \
+		-DCMAKE_CXX_FLAGS=-Werror -DCMAKE_EXE_LINKER_FLAGS="-static-libstdc++ -static-libgcc" \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(CLANG)/bin/cmake --build build/aarch64 --target run_kernel --parallel $$(nproc)
+	PYTHONPATH=tests JAXACT_MAX_ISA=baseline $(BIN)/python tests/emulated/check.py 300 2 \
+		$(CLANG)/bin/qemu-execve-aarch64 -L $(SYSROOT) build/aarch64/run_kernel
 
 # GCC 12 is the compiler of the benchmark's figures.
 $(TOOLCHAINS)/manylinux:
 	$(CREATE) $@ gxx_linux-64=12 sysroot_linux-64=2.17
 
-$(TOOLCHAINS)/clang:
-	$(CREATE) $@ clangxx gxx_linux-64 gxx_linux-aarch64 qemu-execve-aarch64
-
-$(TOOLCHAINS)/aarch64:
-	$(CREATE) $@ --platform linux-aarch64 python=3.12 libstdcxx
+$(CLANG):
+	$(CREATE) $@ clangxx cmake gxx_linux-64 gxx_linux-aarch64 qemu-execve-aarch64
