@@ -46,8 +46,9 @@ def checkpoint_policy(policy: Policy | None) -> Policy | None:
 
     Examples:
       >>> policy = jaxact.checkpoint_policy(jax.checkpoint_policies.dots_saveable)
-      >>> x = jnp.ones((5, 3))
-      >>> layer = jax.checkpoint(lambda w: jnp.sin(jaxact.dense(x, w)), policy=policy)
+      >>> def layer(w):
+      ...     return jnp.sin(jaxact.dense(jnp.ones((5, 3)), w))
+      >>> layer = jax.checkpoint(layer, policy=policy)
       >>> print([x.shape for x in jax.tree.leaves(jax.vjp(layer, jnp.ones((3, 2)))[1])])
       [(5, 2)]
     """

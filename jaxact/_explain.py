@@ -10,7 +10,7 @@ import numpy as np
 from jaxact import _compat
 from jaxact._accelerate.context import Left, Report, default_platform, reporting_to
 from jaxact._accelerate.state import keras
-from jaxact.lowering._core import dispatch
+from jaxact.lowering._core import dispatch, missing
 from jaxact.primitives._core.uses import Lowered, lowerings_in
 from jaxact.shapes._core.arguments import one_of
 from jaxact.shapes._core.sizes import Shape
@@ -103,7 +103,8 @@ def explain(
 
     with reporting_to(report := Report(name)), keras.unchanged():
         traced = jax.jit(call).trace(arrays)
-    partitioned = _compat.partition_count(traced.lower(lowering_platforms=(name,))) > 1
+    with missing.quietly():
+        partitioned = _compat.partition_count(traced.lower(lowering_platforms=(name,))) > 1
     lowerings = lowerings_in(traced.jaxpr.jaxpr, name, partitioned=partitioned)
     explanation = Explanation(map(_record, lowerings))
     explanation.left = report.left

@@ -113,6 +113,10 @@ def test_an_implementation_block_inside_is_honoured(wrap):
 def test_a_gpu_keeps_jax_s_softmax_and_norms_unless_they_are_named(platform, monkeypatch):
     monkeypatch.undo()  # Of conftest.py's fixture.
 
+    def model(x):
+        x = jax.nn.standardize(nn.max_pool(depthwise(x), (2, 2), (2, 2)))
+        return jax.nn.softmax(nn.RMSNorm(use_scale=False).apply({}, jnp.tanh(x)))[0, 0, 0, 0]
+
     def swapped(fn):
         records = explain(fn, X, platform=platform)
         return {record.operator.removeprefix("jaxact_") for record in records}, records.left
@@ -120,7 +124,7 @@ def test_a_gpu_keeps_jax_s_softmax_and_norms_unless_they_are_named(platform, mon
     slower = OPERATORS["softmax"] | OPERATORS["norm"]
     operators, left = swapped(accelerate(model))
     assert operators.isdisjoint(slower) and operators >= {"conv", "max_pool", "tanh"}
-    assert {one.operator for one in left if "on a GPU" in one.reason} == slower
+    assert {one.operator for one in left if "on a GPU" in one.reason} == {"norm", "softmax"}
     assert swapped(accelerate(jax.grad(model)))[0].isdisjoint(slower)
     assert swapped(accelerate(model, only=["softmax", "norm"]))[0] >= slower
     assert swapped(accelerate(accelerate(model), only="norm"))[0] >= OPERATORS["norm"]

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from operators import TYPICAL, values
 
 import jaxact
-from jaxact.lowering._core import dispatch
+from jaxact.lowering._core import missing
 from jaxact.lowering._core.setting import Setting, current_setting, use_setting
 from jaxact.lowering._native import library
 from jaxact.primitives._linear import operators
@@ -217,7 +217,7 @@ def test_without_kernels_explain_says_why(monkeypatch):
 
 def test_without_kernels_the_first_call_that_wants_one_warns(monkeypatch):
     monkeypatch.setattr(library, "status", lambda: library.Status(problem="they were not built"))
-    dispatch.warn_once_of_missing_kernels.cache_clear()
+    missing._warn_once.cache_clear()
     x, kernel = np.ones((3, 16, 16, 24), np.float32), np.ones((3, 3, 1, 24), np.float32)
 
     def depthwise(x):

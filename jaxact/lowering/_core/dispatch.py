@@ -1,7 +1,5 @@
 """Chooses among a primitive's candidates. Both the lowering and `explain` ask `choose`."""
 
-import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -127,16 +125,6 @@ def _reason_against(
     if is_forced or candidate.name == target.setting.form:
         return reason
     return reason or candidate.loses(target, *operands, **params)
-
-
-@functools.cache
-def warn_once_of_missing_kernels(reason: str) -> None:
-    warnings.warn(
-        f"jaxact runs more slowly than it could, because {reason}. Set "
-        "JAXACT_IMPLEMENTATION=xla to accept that without this warning.",
-        RuntimeWarning,
-        stacklevel=1,  # The callers are JAX's lowering rules.
-    )
 
 
 def why_only_portable(target: Target, operands: Sequence[Shaped]) -> str | None:

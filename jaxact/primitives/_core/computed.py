@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxact import _compat
-from jaxact.lowering._core import dispatch, loops
+from jaxact.lowering._core import dispatch, loops, missing
 from jaxact.lowering._core.dispatch import Candidate, Choice, Formula, Target
 from jaxact.lowering._core.setting import (
     Setting,
@@ -174,7 +174,7 @@ class Computed:
         )
         plan = self.plan(target, operands, vmaps, params)
         if plan.choice.missed is not None:
-            dispatch.warn_once_of_missing_kernels(plan.choice.missed)
+            missing.warn(plan.choice.missed)
         computation = self.computation(plan.choice.candidate, setting, vmaps, plan.params)
 
         def compute(*arrays: Array) -> list[Array]:
