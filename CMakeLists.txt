@@ -14,6 +14,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wno-psabi -fno-math-errno -ffp-contract=fast)
+# Newer GCCs unfuse the multiply-add of a loop with one running sum. A product's smallest tile would
+# then round unlike the others, and an example's result would depend on its place in the batch.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
 
 # Each family keeps its kernels in its own src/ folder.
 set(lowering "${CMAKE_CURRENT_SOURCE_DIR}/jaxact/lowering")
