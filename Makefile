@@ -21,7 +21,7 @@ demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --dist worksteal -m "not thorough"
 
-test-thorough: $(VENV)/test.installed  # The other cases of the tests that have many.
+test-thorough: $(VENV)/test.installed  # The slowest tests, and the other cases of those with many.
 	$(BIN)/pytest -n auto --dist worksteal -m thorough
 
 lint: $(VENV)/lint.installed

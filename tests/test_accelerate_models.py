@@ -232,6 +232,7 @@ def test_outputs_gradients_and_state(library, architecture, transform):
     assert "conv_general_dilated" not in program and "reduce_window" not in program
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_a_gpt_is_swapped_whole(library, monkeypatch):
     if library == "nnx":
@@ -318,6 +319,7 @@ NNX_CALLS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", NNX_CALLS)
 def test_nnx_updates_in_place(nnx, name):
     def run(wrap):

@@ -258,6 +258,7 @@ CASES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CASES)
 def test_what_is_swapped_computes_the_same(name):
     fn, expected = CASES[name]

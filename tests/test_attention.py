@@ -258,6 +258,7 @@ def fused_calls(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("rule", [*RULES, "sliding"])
 def test_cudnn_keeps_the_conventions(rule, fused_calls):
     rules = RULES.get(rule, {"is_causal": True, "local_window_size": 9})

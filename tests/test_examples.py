@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -20,6 +21,7 @@ def data_parallel(processes):
     return np.array(re.findall(r"loss (\S+), running variance (\S+)", output), float)
 
 
+@pytest.mark.thorough
 def test_two_processes_train_as_one_does():
     two, one = data_parallel(2), data_parallel(1)
     assert two.shape == (4, 2) and two[-1, 0] < 0.5 * np.log(2)

@@ -44,6 +44,7 @@ def like(x, shape):
     return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
+@pytest.mark.thorough
 def test_a_symbolic_batch_on_every_platform_runs_without_jaxact(tmp_path):
     (batch,) = export.symbolic_shape("batch")
     programs = {}

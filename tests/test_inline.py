@@ -175,6 +175,7 @@ print(*sorted(type(block).__name__ for block in estimator.blocks))
 """
 
 
+@pytest.mark.thorough
 def test_kfac_finds_the_layers():
     output = python("-c", KFAC).stdout.strip()
     if output.startswith("skip:"):
@@ -207,6 +208,7 @@ np.testing.assert_allclose(y, model(x), atol=1e-5)
 """
 
 
+@pytest.mark.thorough
 def test_onnx_export():
     pytest.importorskip("flax.nnx", exc_type=ImportError)  # jax2onnx needs it, and it lags JAX.
     python("-c", ONNX)

@@ -138,6 +138,7 @@ def extreme_calls(draw):
     )
 
 
+@pytest.mark.thorough
 @hypothesis.settings(max_examples=80)
 @hypothesis.given(extreme_calls())
 def test_extreme_integers_are_refused_clearly_or_agree_on_every_lowering(fn):

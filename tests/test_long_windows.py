@@ -86,6 +86,7 @@ LONG_SUMS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", LONG_SUMS)
 def test_a_long_sum_does_not_drift(name):
     fn, operands, multiple = LONG_SUMS[name]

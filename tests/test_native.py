@@ -28,7 +28,10 @@ def kernels_on_cpu():
         yield
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    "isa",  # Every other test runs the widest, so the quick case here is the narrowest.
+    [pytest.param(isa, marks=() if isa == "baseline" else pytest.mark.thorough) for isa in ISAS],
+)
 def test_each_instruction_set_agrees_with_the_portable_formulas(isa):
     output = python(CASES, str(ISAS.index(isa)), "2", JAXACT_MAX_ISA=isa.upper()).stdout
     assert output.startswith(f"{isa}: all")

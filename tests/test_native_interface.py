@@ -153,6 +153,7 @@ print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.decline
 """
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "kind, reason",
     [

@@ -144,6 +144,7 @@ def test_small_inputs_that_the_peers_get_wrong(lowering):
     np.testing.assert_array_equal(log_p, np.float16(-np.log(70_000)))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("lowering", ["native", "cpu", "gpu", "gpu:few_passes"])
 def test_finite_whatever_the_caller_fuses_in(lowering):
     def calls(x, y, temperature):

@@ -77,6 +77,7 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 matrices = pytest.mark.parametrize("name", ["coo", "csr", "rows", "batch"])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "sample, index",
     [(s, i) for s in TYPICAL for i in range(len(s.shapes)) if s.operator.name != "max_unpool"],

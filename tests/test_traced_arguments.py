@@ -111,6 +111,7 @@ def test_slopes_by_a_parameter_at_its_extremes(lowering):
     assert_close(got, (1.0, np.zeros(3), np.zeros(3)), 0)
 
 
+@pytest.mark.thorough
 @hypothesis.settings(max_examples=100)
 @hypothesis.given(
     st.sampled_from(
