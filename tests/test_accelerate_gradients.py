@@ -76,8 +76,8 @@ def test_a_gradient_gets_the_operators_of_the_wrapped_loss(wrap):
     assert_same(gradient, WEIGHTS, IMAGES)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("library", ["linen", "equinox"])
-@pytest.mark.many_cases
 def test_a_gpt_s_training_step_is_swapped_whole(library, monkeypatch):
     bench = Path(__file__).parents[1] / "bench"
     monkeypatch.syspath_prepend(bench)

@@ -232,7 +232,7 @@ def test_outputs_gradients_and_state(library, architecture, transform):
     assert "conv_general_dilated" not in program and "reduce_window" not in program
 
 
-@pytest.mark.many_cases
+@pytest.mark.thorough
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_a_gpt_is_swapped_whole(library, monkeypatch):
     if library == "nnx":

@@ -37,6 +37,7 @@ def state_of(model):
     return [np.asarray(variable) for variable in model.variables]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("built", [True, False])
 def test_keras_variables_are_updated(built):
     def after_two_calls(wrap):
@@ -131,6 +132,7 @@ def test_an_nnx_module_that_is_a_field_keeps_its_weights():
     assert_close(gradient(accelerate), gradient(lambda module: module), 1e-4)
 
 
+@pytest.mark.thorough
 def test_haiku_s_parameters_state_and_keys():
     def block(x):
         x = hk.BatchNorm(True, True, 0.9)(hk.DepthwiseConv2D(1, 3)(x), is_training=True)
@@ -147,6 +149,7 @@ def test_haiku_s_parameters_state_and_keys():
     assert_close(got, want, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_numpyro_model_runs_as_it_is_and_says_what_to_wrap():
     def model():
         numpyro.sample("y", dist.Normal(jnp.tanh(numpyro.sample("w", dist.Normal()))), obs=0.5)

@@ -50,6 +50,7 @@ def test_every_form(sample, activation):
     assert_like_in_turn(sample, activation, np.float32, every_form)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "sample", [sample for name in NAMES for sample in OPERATORS[name].samples[1:]], ids=repr
 )
@@ -57,6 +58,7 @@ def test_other_calls(sample):
     assert_like_in_turn(sample, "tanh", np.float32, lambda *_: ["native"])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 @pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=repr)
 def test_half_precision_is_rounded_once(sample, activation):

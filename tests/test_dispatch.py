@@ -253,7 +253,7 @@ def test_a_misspelt_default_is_refused():
 
 
 class TestAssertImplementationsAgree:
-    @pytest.mark.many_cases
+    @pytest.mark.thorough
     @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
     def test_accepts_a_model_with_arguments_and_results_of_every_kind(self, dtype):
         """The bias before a batch norm has no gradient but rounding errors, which do not agree."""

@@ -48,6 +48,7 @@ def test_docstring(name):
     assert examples or issubclass(value, Exception), "It has no example."
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )

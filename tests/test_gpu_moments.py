@@ -69,6 +69,7 @@ def test_layer_and_rms_norm(kind, dtype):
     assert_close(run("gpu", program, x, jit=jax.jit), (want, want))
 
 
+@pytest.mark.many_cases
 @both_types
 @pytest.mark.parametrize("value", [123456.7, -3e38, 1e-30])
 @pytest.mark.parametrize("eps", [0, 1e-5])

@@ -34,6 +34,7 @@ def assert_within_bounds(got, truth, pairs):
         assert share_of_bound(result, true, (scale.T * (constant + factor * truth.spread)).T) <= 1
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("lowering", LOWERINGS)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize("length", LENGTHS)
@@ -132,6 +133,7 @@ def test_a_probability_of_zero_adds_nothing(padded, lowering):
     assert_close(dlabels, padded([[np.log(2), np.log(2), 0]] * 8, 0))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("lowering", LOWERINGS)
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 @pytest.mark.parametrize("as_probabilities", [False, True])

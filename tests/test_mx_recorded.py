@@ -47,8 +47,8 @@ def test_the_recording_is_whole():
     assert (len(CASES), len(SPARSE_CASES)) == (262, 42)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 @pytest.mark.many_cases
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_outputs_gradients_and_statistics(case):
     @quick_jit
     def run(cotangent, *inputs):

@@ -28,10 +28,8 @@ def kernels_on_cpu():
         yield
 
 
-@pytest.mark.parametrize(
-    "isa",  # Every other test runs the widest, so the quick case here is the narrowest.
-    [pytest.param(isa, marks=() if isa == "baseline" else pytest.mark.thorough) for isa in ISAS],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("isa", ISAS)
 def test_each_instruction_set_agrees_with_the_portable_formulas(isa):
     output = python(CASES, str(ISAS.index(isa)), "2", JAXACT_MAX_ISA=isa.upper()).stdout
     assert output.startswith(f"{isa}: all")
@@ -49,6 +47,7 @@ def test_the_cap_picks_the_best_library_that_the_cpu_runs(cap, monkeypatch):
         assert library.status.__wrapped__().library.isa == min(cap, best, key=library.ISAS.index)
 
 
+@pytest.mark.thorough
 def test_scratch_space_does_not_depend_on_the_instruction_set(monkeypatch):
     libraries, sizes = [library.Library(isa) for isa in ISAS], {}
     scratch_bytes = library.Library.scratch_bytes

@@ -153,7 +153,7 @@ print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.decline
 """
 
 
-@pytest.mark.many_cases
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "kind, reason",
     [
@@ -176,6 +176,7 @@ def test_an_unusable_library_leaves_jaxact_on_stablehlo(tmp_path, kind, reason):
     assert process.stderr.count("RuntimeWarning: jaxact") == 1 and reason in process.stderr
 
 
+@pytest.mark.thorough
 def test_the_library_beside_the_package_is_used_until_a_source_changes(tmp_path):
     lowering = shutil.copytree(PACKAGE, tmp_path / "copied" / "jaxact") / "lowering"
     for isa in library.Library("baseline").supported_isas():
@@ -225,6 +226,7 @@ def library_with(kernel, folder):
     return path
 
 
+@pytest.mark.thorough
 def test_an_exception_in_a_task_becomes_a_python_exception(tmp_path):
     path = library_with(FAILING_KERNEL, tmp_path)
     lines = python("-c", WITH_LIBRARY + CALLS_FAILING_KERNEL, path).stdout.splitlines()

@@ -131,6 +131,7 @@ def test_a_reduced_weight_has_an_unreduced_gradient_and_no_all_reduce(sample, ma
     assert set(collectives) == ({"all-reduce"} if sample.operator.name == "batch_norm" else set())
 
 
+@pytest.mark.many_cases
 # The activations all go through one class, so relu stands for them.
 @pytest.mark.parametrize(
     "sample",

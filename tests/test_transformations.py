@@ -221,7 +221,7 @@ def test_every_lowering_keeps_float32_under_x64_and_jax_s_checks(sample):
             assert not re.search(r" (:|->) \(?tensor<\S*xf64>$", lowered.as_text(), re.M), lowering
 
 
-@pytest.mark.many_cases
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["conv", "max_pool", "lp_pool", "batch_norm", "lrn", "softmax"])
 def test_gradients_on_portable_loops_with_jit_disabled_and_leaks_checked(name):
     sample = OPERATORS[name].samples[0]
