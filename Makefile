@@ -18,6 +18,9 @@ demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
 	$(BIN)/python examples/train_digits.py
 
+# Tracing and compiling touch much fresh memory, and huge pages save a tenth of their time.
+test test-thorough compare: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --dist worksteal -m "not thorough"
 
