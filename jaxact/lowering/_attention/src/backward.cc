@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 namespace {
 
 // What the forward pass left, and the cotangent.
@@ -293,4 +293,4 @@ void plan_attention_grad(Attributes& attributes, Plan& plan) {
 const Kernel kAttentionGrad("attention_grad", plan_attention_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -5,7 +5,7 @@
 
 #include "problem.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 namespace {
 
 constexpr Index kSpan = 128;
@@ -223,4 +223,4 @@ void plan_decode(Attributes& attributes, Plan& plan) { Decode(attributes, plan).
 const Kernel kDecode("attention_decode", plan_decode);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -2,7 +2,7 @@
 
 #include "tiles.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 namespace {
 
 // The results. A row's weights are exp(score - top) / total.
@@ -129,4 +129,4 @@ void plan_attention(Attributes& attributes, Plan& plan) {
 const Kernel kAttention("attention", plan_attention);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -5,7 +5,7 @@
 
 #include "_native/src/exponential.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 
 // An operand in float32 or bfloat16. Only the loops that copy it depend on which.
 class FloatOperand {
@@ -184,4 +184,4 @@ inline void read_terms(const Problem& p, const Task& task, const Row& row, Range
   }
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -1,6 +1,6 @@
 #include "product.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 namespace {
 
 // The tiles are as large as the registers allow.
@@ -80,4 +80,4 @@ void accumulate(const Product& product, bool finite) {
   }
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::attention

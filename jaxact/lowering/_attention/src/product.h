@@ -3,7 +3,7 @@
 
 #include "_native/src/simd.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 
 // c[i][j] = the sum over k of a[i][k] * b[k][j]. Entries of `a` are read one at a time, so it may
 // be transposed. The rows of `b` and `c` have room for whole vectors.
@@ -23,4 +23,4 @@ void assign(const Product& product);
 // values are `finite`.
 void accumulate(const Product& product, bool finite);
 
-}  // namespace jaxact
+}  // namespace jaxact::attention

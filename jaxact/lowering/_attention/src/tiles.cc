@@ -1,6 +1,6 @@
 #include "tiles.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 namespace {
 
 // Copies a row times `factor`, with zeros up to a whole vector. Adds a NaN to `probe` if a value is
@@ -172,4 +172,4 @@ void Tile::apply_windows(const Panel& panel) {
   }
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -7,7 +7,7 @@
 #include "problem.h"
 #include "product.h"
 
-namespace jaxact {
+namespace jaxact::attention {
 
 // The rows of a panel, and the keys of a block.
 inline constexpr Index kSide = 64;
@@ -120,4 +120,4 @@ void for_each_block(Range keys, Visit visit) {
   }
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::attention

@@ -2,7 +2,7 @@
 
 #include "_native/src/simd.h"
 
-namespace jaxact {
+namespace jaxact::layout {
 namespace {
 
 constexpr Index kTile = 64;  // A tile and its transpose fit in the L1 cache.
@@ -55,4 +55,4 @@ void plan_transpose(Attributes& attributes, Plan& plan) {
 const Kernel kTranspose("transpose", plan_transpose);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::layout

@@ -2,7 +2,7 @@
 
 #include "_native/src/reduce.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 template <class T>
@@ -39,4 +39,4 @@ void plan_bias_grad(Attributes& attributes, Plan& plan) {
 const Kernel kBiasGrad("bias_grad", plan_bias_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::linear

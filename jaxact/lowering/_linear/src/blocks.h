@@ -4,7 +4,7 @@
 #include "_native/src/windows.h"
 #include "matmul.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 
 struct Layer {
   // With `paired`, a channel that is read is a word that holds two bfloat16 ones.
@@ -171,4 +171,4 @@ class Blocks {
   std::vector<Index> starts_{0};  // Each box's first block.
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -4,7 +4,7 @@
 
 #include "blocks.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 // A packed panel is [tap][input channel][column]. The kernel has the layout of the forward pass.
@@ -300,4 +300,4 @@ void plan_conv(Attributes& attributes, Plan& plan) {
 const Kernel kConv("conv", plan_conv);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -7,7 +7,7 @@
 
 #include "blocks.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 // A block's packed panel of dy fills about half of the L1 cache, unless that leaves sums so short
@@ -280,4 +280,4 @@ KernelGradientBuffers plan_direct_kernel_gradient(Attributes& attributes, Plan& 
   return plan_sums<float>(attributes, plan);
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -3,7 +3,7 @@
 
 #include "_native/src/sums.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 
 struct KernelGradientBuffers {
   Operand<float> x, dy;
@@ -45,4 +45,4 @@ class SharedSums {
   SharedScratch<float> copies_;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -3,7 +3,7 @@
 #include "_activations/src/epilogue.h"
 #include "narrow_groups.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 void finish_strip(const Epilogue& epilogue, const Strip& strip, const Traversal& walk, float* dst) {
@@ -171,4 +171,4 @@ void plan_depthwise(Attributes& attributes, Plan& plan) {
 const Kernel kDepthwise("depthwise", plan_depthwise);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -3,7 +3,7 @@
 #include "_native/src/sums.h"
 #include "narrow_groups.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 // Adds the products of `count` pixels to the sums of `K` taps. A tap's sums are `width` apart, with
@@ -124,4 +124,4 @@ void plan_depthwise_kernel_grad(Attributes& attributes, Plan& plan) {
 const Kernel kDepthwiseKernelGrad("depthwise_kernel_grad", plan_depthwise_kernel_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::linear

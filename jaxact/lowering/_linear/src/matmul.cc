@@ -2,7 +2,7 @@
 
 #include "matmul.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 template <Arithmetic A, int R, int V>
@@ -124,4 +124,4 @@ void multiply_narrow(const Product& p, Index rows) {
   with_arithmetic(p.arithmetic, [&](auto known) { multiply_narrow_rows<known>(p, rows); });
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

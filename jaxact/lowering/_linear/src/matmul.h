@@ -4,7 +4,7 @@
 #include "_activations/src/epilogue.h"
 #include "pairs.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 
 // The tile is kRows by kVectors, as many sums as leave registers for the operands.
 #if defined(__aarch64__)
@@ -99,4 +99,4 @@ constexpr Index kFewColumns = std::min(kLanes / 2, 4);
 
 void multiply_narrow(const Product& p, Index rows);
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -4,7 +4,7 @@
 
 #include "_native/src/channelwise.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 
 // Groups of several channels come with at least four in all, so their vectors are never shorter.
 template <int N, int G>
@@ -27,4 +27,4 @@ void with_group_size(Attributes& attributes, Index channels, F f) {
   }
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

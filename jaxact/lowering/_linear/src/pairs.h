@@ -4,7 +4,7 @@
 
 #include "_native/src/simd.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 
 // How a product multiplies. A program may be loaded on another CPU than it was compiled for, so
 // pairs also work without the instruction.
@@ -72,4 +72,4 @@ JAXACT_INLINE inline void pair_up(const Bf16* first, const Bf16* second, Index c
   });
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::linear

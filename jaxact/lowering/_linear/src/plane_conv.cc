@@ -7,7 +7,7 @@
 #include "_activations/src/epilogue.h"
 #include "_native/src/planes.h"
 
-namespace jaxact {
+namespace jaxact::linear {
 namespace {
 
 using Lanes = Floats<kLanes>;
@@ -193,4 +193,4 @@ const Kernel kKernelGrad("plane_conv_kernel_grad",
                          plan_by_type<plan_kernel_gradient<float>, plan_kernel_gradient<Bf16>>);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::linear

@@ -1,10 +1,10 @@
-// A 3×3 convolution and its transpose in Winograd's form.
-
-#include "winograd.h"
+// A 3×3 convolution and its transpose in Winograd's form or, where the weights need it, directly.
 
 #include <cmath>
 
-namespace jaxact::winograd {
+#include "winograd_forms.h"
+
+namespace jaxact::linear::winograd {
 namespace {
 
 class Convolution {
@@ -23,34 +23,38 @@ class Convolution {
         sums_(plan.worker_scratch<float>(kPoints * kTilePoint)) {}
 
   // Writes the points of the kernel between one slice of the inputs and one strip of the outputs.
-  void transform_kernel(const Task& task, Index slice, Index strip, float* points) const {
+  template <class Form>
+  Survey transform_kernel(const Task& task, Index slice, Index strip, float* points) const {
     const Range rows = channel_part(layer.in, slice), columns = channel_part(layer.out, strip);
-    if (transposed_) return transform_flipped(task[kernel_], rows, columns, points);
+    if (transposed_) return transform_flipped<Form>(task[kernel_], rows, columns, points);
     constexpr Index kRowsAhead = 4;  // The rows lie too far apart for the hardware to follow.
     const Index pitch = layer.out, tap_pitch = layer.in * pitch;
     const Packing place(kChannels, columns.size());
     const float* from = task[kernel_] + rows.start * pitch + columns.start;
+    Surveyor surveyor;
     for (Index row = 0; row < rows.size(); ++row, from += pitch) {
       for_each_lanes(columns.size(), [&](Index c, auto lanes) JAXACT_INLINE {
-        float* to = points + place(row, c);
-        transform<3, 4, kernel_points>(
-            [&](int tap) JAXACT_INLINE {
-              prefetch_to_l2(from + tap * tap_pitch + c + kRowsAhead * pitch);
-              return load_first(from + tap * tap_pitch + c, lanes);
-            },
-            [&](int i, Lanes v) JAXACT_INLINE { store(to + i * kKernelPoint, v); });
+        Line<9> taps;
+        unroll<9>([&](int tap) JAXACT_INLINE {
+          prefetch_to_l2(from + tap * tap_pitch + c + kRowsAhead * pitch);
+          taps[tap] = load_first(from + tap * tap_pitch + c, lanes);
+        });
+        surveyor.see(c, taps);
+        write_points<Form>(taps, points + place(row, c));
       });
     }
+    return surveyor.result();
   }
 
-  // Computes one strip of one block. `kernel_points(slice)` gives the kernel's points.
-  template <class KernelPoints>
-  void compute(const Task& task, Index strip, Index block, KernelPoints kernel_points) const {
+  // Sums the points of one strip of one block. `kernel_points(slice)` gives the kernel's points, or
+  // null to give up.
+  template <class Form, class KernelPoints>
+  void sum_points(const Task& task, Index strip, Index block, KernelPoints kernel_points) const {
     const Range tiles = layer.block(block), columns = channel_part(layer.out, strip);
     for (Index slice = 0; slice < slices; ++slice) {
       const Range channels = channel_part(layer.in, slice);
-      layer.transform_inputs(task[x_], tiles, channels, task[inputs_]);
-      const PointProducts multiply{
+      layer.transform_inputs<Form::inputs>(task[x_], tiles, channels, task[inputs_]);
+      const PointProducts products{
           .a = task[inputs_],
           .sources = kMultiples<kChannels>.data(),
           .terms = {.offsets = kMultiples<1>.data(), .first = 0, .count = channels.size()},
@@ -60,11 +64,18 @@ class Convolution {
           .sums = task[sums_],
           .sums_point = kTilePoint,
       };
-      multiply(tiles.size(), columns.size(), slice > 0);
+      if (!products.packed) return;
+      Form::multiply(products, tiles.size(), columns.size(), slice > 0);
     }
+  }
+
+  // Turns those sums into the outputs.
+  template <class Form>
+  void finish(const Task& task, Index strip, Index block) const {
+    const Range tiles = layer.block(block), columns = channel_part(layer.out, strip);
     const Epilogue epilogue = epilogues_(task);
-    if (!write_outputs(task, tiles, columns, epilogue)) {
-      write_outputs(task, tiles, columns, {});
+    if (!write_outputs<Form>(task, tiles, columns, epilogue)) {
+      write_outputs<Form>(task, tiles, columns, {});
       mend_outputs(task, tiles, columns, epilogue);
     }
     if (!epilogue.curve) return;
@@ -81,27 +92,38 @@ class Convolution {
   const Index slices, strips;
 
  private:
+  template <class Form>
+  JAXACT_INLINE static void write_points(const Line<9>& taps, float* to) {
+    transform<3, 4, Form::kernel>([&](int tap) JAXACT_INLINE { return taps[tap]; },
+                                  [&](int i, Lanes v)
+                                      JAXACT_INLINE { store(to + i * kKernelPoint, v); });
+  }
+
   // Here the kernel is [tap][written][read], so its vectors are transposed first.
-  void transform_flipped(const float* kernel, Range rows, Range columns, float* points) const {
+  template <class Form>
+  Survey transform_flipped(const float* kernel, Range rows, Range columns, float* points) const {
     const Packing place(kChannels, columns.size());
-    alignas(kCacheLineBytes) float taps[9][kChannels * kLanes];
+    alignas(kCacheLineBytes) float flipped[9][kChannels * kLanes];
+    Surveyor surveyor;
     for (Index c = 0; c < columns.size(); c += kLanes) {
       const Index lanes = std::min<Index>(kLanes, columns.size() - c);
       for (int tap = 0; tap < 9; ++tap) {
         const float* from = kernel + (tap * layer.out + columns.start + c) * layer.in + rows.start;
-        if (lanes < kLanes) std::fill_n(taps[8 - tap], kChannels * kLanes, 0.f);
-        transpose_matrix(from, lanes, rows.size(), layer.in, taps[8 - tap], kLanes);
+        if (lanes < kLanes) std::fill_n(flipped[8 - tap], kChannels * kLanes, 0.f);
+        transpose_matrix(from, lanes, rows.size(), layer.in, flipped[8 - tap], kLanes);
       }
       for (Index row = 0; row < rows.size(); ++row) {
-        float* to = points + place(row, c);
-        transform<3, 4, kernel_points>(
-            [&](int tap) JAXACT_INLINE { return load<kLanes>(taps[tap] + row * kLanes); },
-            [&](int i, Lanes v) JAXACT_INLINE { store(to + i * kKernelPoint, v); });
+        Line<9> taps;
+        unroll<9>([&](int i) JAXACT_INLINE { taps[i] = load<kLanes>(flipped[i] + row * kLanes); });
+        surveyor.see(c, taps);
+        write_points<Form>(taps, points + place(row, c));
       }
     }
+    return surveyor.result();
   }
 
   // Returns whether all outputs were finite before the epilogue.
+  template <class Form>
   bool write_outputs(const Task& task, Range tiles, Range columns, const Epilogue epilogue) const {
     const float *sums = task[sums_], *bias = task[bias_] + columns.start;
     float* y = task[y_] + columns.start;
@@ -111,7 +133,7 @@ class Convolution {
       Index targets[4];
       unroll<4>([&](int i) JAXACT_INLINE { targets[i] = layer.target(at, i); });
       for_each_lanes(columns.size(), [&](Index c, auto lanes) JAXACT_INLINE {
-        transform<4, 2, outputs_of>(
+        transform<4, 2, Form::outputs>(
             [&](int i) JAXACT_INLINE { return load<kLanes>(sums + i * kTilePoint + c); },
             [&](int i, Lanes v) JAXACT_INLINE {
               if (targets[i] < 0) return;
@@ -170,39 +192,83 @@ class Convolution {
   const WorkerScratch<float> inputs_, sums_;
 };
 
+// The points of the kernel between a slice and a strip.
+constexpr Index kPatch = kPoints * kKernelPoint;
+
+// Adds the stage that calls `compute(task, strip, block)` for all of them.
+template <class Compute>
+void compute_blocks(const Convolution& conv, Plan& plan, Compute compute) {
+  const Index blocks = conv.layer.blocks, items = product({conv.strips, blocks});
+  plan.add_stage(std::min(items, kMostTasks), [=](const Task& task) {
+    const Range share = task.share(items);
+    for (Index i = share.start; i < share.stop; ++i) compute(task, i / blocks, i % blocks);
+  });
+}
+
+// Each block transforms the kernel for itself, and so learns only on the way which form it needs.
+void transform_while_computing(const Convolution& conv, Plan& plan) {
+  const auto patch = plan.worker_scratch<float>(kPatch);
+  compute_blocks(conv, plan, [=](const Task& task, Index strip, Index block) {
+    Survey survey;
+    conv.sum_points<WinogradForm>(task, strip, block, [&](Index slice) {
+      survey.add(conv.transform_kernel<WinogradForm>(task, slice, strip, task[patch]));
+      return survey.has_gaps ? nullptr : task[patch];
+    });
+    if (!survey.needs_direct_form()) return conv.finish<WinogradForm>(task, strip, block);
+    conv.sum_points<DirectForm>(task, strip, block, [&](Index slice) {
+      conv.transform_kernel<DirectForm>(task, slice, strip, task[patch]);
+      return task[patch];
+    });
+    conv.finish<DirectForm>(task, strip, block);
+  });
+}
+
+void transform_then_compute(const Convolution& conv, Plan& plan) {
+  const Index slices = conv.slices, count = conv.strips * slices;
+  const auto patches = plan.shared_scratch<float>(product({count, kPatch}));
+  const auto surveys = plan.shared_scratch<Survey>(count);
+  auto is_direct = [=](const Task& task, Index strip) {
+    Survey survey;
+    for (Index slice = 0; slice < slices; ++slice)
+      survey.add(task[surveys][strip * slices + slice]);
+    return survey.needs_direct_form();
+  };
+
+  plan.add_stage(std::min(count, kMostTasks), [=](const Task& task) {
+    const Range share = task.share(count);
+    for (Index i = share.start; i < share.stop; ++i) {
+      float* patch = task[patches] + i * kPatch;
+      task[surveys][i] = conv.transform_kernel<WinogradForm>(task, i % slices, i / slices, patch);
+    }
+  });
+  plan.add_stage(std::min(count, kMostTasks), [=](const Task& task) {
+    const Range share = task.share(count);
+    for (Index i = share.start; i < share.stop; ++i) {
+      if (!is_direct(task, i / slices)) continue;
+      conv.transform_kernel<DirectForm>(task, i % slices, i / slices, task[patches] + i * kPatch);
+    }
+  });
+  compute_blocks(conv, plan, [=](const Task& task, Index strip, Index block) {
+    auto patch = [&](Index slice) { return task[patches] + (strip * slices + slice) * kPatch; };
+    if (is_direct(task, strip)) {
+      conv.sum_points<DirectForm>(task, strip, block, patch);
+      conv.finish<DirectForm>(task, strip, block);
+    } else {
+      conv.sum_points<WinogradForm>(task, strip, block, patch);
+      conv.finish<WinogradForm>(task, strip, block);
+    }
+  });
+}
+
 void plan_winograd(Attributes& attributes, Plan& plan) {
   // For so few blocks, transforming the kernel anew costs less than writing it to memory.
   constexpr Index kFewBlocks = 3;
-  constexpr Index kPatch = kPoints * kKernelPoint;
-
   const Convolution conv(attributes, plan);
-  const Index blocks = conv.layer.blocks, patches = conv.strips * conv.slices;
-  const bool anew = blocks <= kFewBlocks;
-  const auto own = plan.worker_scratch<float>(anew ? kPatch : 0);
-  const auto all = plan.shared_scratch<float>(anew ? 0 : product({patches, kPatch}));
-  if (!anew) {
-    plan.add_stage(std::min(patches, kMostTasks), [=](const Task& task) {
-      const Range share = task.share(patches);
-      for (Index i = share.start; i < share.stop; ++i) {
-        conv.transform_kernel(task, i % conv.slices, i / conv.slices, task[all] + i * kPatch);
-      }
-    });
-  }
-  const Index items = product({conv.strips, blocks});
-  plan.add_stage(std::min(items, kMostTasks), [=](const Task& task) {
-    const Range share = task.share(items);
-    for (Index i = share.start; i < share.stop; ++i) {
-      const Index strip = i / blocks;
-      conv.compute(task, strip, i % blocks, [&](Index slice) {
-        if (!anew) return task[all] + (strip * conv.slices + slice) * kPatch;
-        conv.transform_kernel(task, slice, strip, task[own]);
-        return task[own];
-      });
-    }
-  });
+  (conv.layer.blocks <= kFewBlocks ? transform_while_computing : transform_then_compute)(conv,
+                                                                                         plan);
 }
 
 const Kernel kWinograd("winograd", plan_winograd);
 
 }  // namespace
-}  // namespace jaxact::winograd
+}  // namespace jaxact::linear::winograd

@@ -12,7 +12,7 @@
 #include "_native/src/windows.h"
 #include "matmul.h"
 
-namespace jaxact::winograd {
+namespace jaxact::linear::winograd {
 
 inline constexpr int kPoints = 16;
 // A step takes so many tiles, by so many channels on either side. Its three arrays of points then
@@ -138,6 +138,7 @@ struct Layer {
   }
 
   // Writes the points of some tiles' inputs as [point][tile][channel].
+  template <Line<4> along(Line<4>) = input_points>
   void transform_inputs(const float* x, Range block, Range channels, float* points) const {
     Corner at = corner(block.start);
     for (Index t = 0; t < block.size(); ++t, advance(at), points += kChannels) {
@@ -147,7 +148,7 @@ struct Layer {
         pixels[i] = offset < 0 ? kZeros : x + offset + channels.start;
       });
       for_each_lanes(channels.size(), [&](Index c, auto lanes) JAXACT_INLINE {
-        transform<4, 4, input_points>(
+        transform<4, 4, along>(
             [&](int i) JAXACT_INLINE { return load_first(pixels[i] + c, lanes); },
             [&](int i, Lanes v) JAXACT_INLINE { store(points + i * kTilePoint + c, v); });
       });
@@ -187,24 +188,30 @@ inline Range channel_part(Index count, Index i) {
 // Multiplies each point's rows by its panels, and sets or adds to `sums`, whose rows are kChannels
 // long.
 struct PointProducts {
+  struct Points {
+    int a, packed, sums;
+  };
+
   void operator()(Index rows, Index columns, bool adds) const {
+    for (int i = 0; i < kPoints; ++i) multiply_pair({i, i, i}, rows, columns, adds);
+  }
+
+  void multiply_pair(Points at, Index rows, Index columns, bool adds) const {
     Prefetcher none;
-    for (int point = 0; point < kPoints; ++point) {
-      for (Index c = 0; c < columns; c += kColumns) {
-        const Product product{
-            .a = a + point * kTilePoint,
-            .sources = sources,
-            .terms = &terms,
-            .terms_end = &terms + 1,
-            .packed = packed + point * packed_point + c * packed_rows,
-            .columns = round_up(std::min(kColumns, columns - c), kLanes),
-            .bias = adds ? nullptr : kZeros,
-            .c = sums + point * sums_point + c,
-            .targets = kMultiples<kChannels>.data(),
-            .ahead = &none,
-        };
-        multiply(product, rows);
-      }
+    for (Index c = 0; c < columns; c += kColumns) {
+      const Product product{
+          .a = a + at.a * kTilePoint,
+          .sources = sources,
+          .terms = &terms,
+          .terms_end = &terms + 1,
+          .packed = packed + at.packed * packed_point + c * packed_rows,
+          .columns = round_up(std::min(kColumns, columns - c), kLanes),
+          .bias = adds ? nullptr : kZeros,
+          .c = sums + at.sums * sums_point + c,
+          .targets = kMultiples<kChannels>.data(),
+          .ahead = &none,
+      };
+      multiply(product, rows);
     }
   }
 
@@ -217,4 +224,4 @@ struct PointProducts {
   Index sums_point;
 };
 
-}  // namespace jaxact::winograd
+}  // namespace jaxact::linear::winograd

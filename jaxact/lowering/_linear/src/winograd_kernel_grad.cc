@@ -5,7 +5,7 @@
 #include "conv_kernel_grad.h"
 #include "winograd.h"
 
-namespace jaxact::winograd {
+namespace jaxact::linear::winograd {
 namespace {
 
 // Writes the points of some tiles' cotangents, packed as panels.
@@ -112,4 +112,4 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
 const Kernel kWinogradKernelGrad("winograd_kernel_grad", plan_kernel_gradient);
 
 }  // namespace
-}  // namespace jaxact::winograd
+}  // namespace jaxact::linear::winograd

@@ -4,7 +4,7 @@
 
 #include "_native/src/sums.h"
 
-namespace jaxact {
+namespace jaxact::lrn {
 namespace {
 
 struct Response {
@@ -158,4 +158,4 @@ void plan_lrn(Attributes& attributes, Plan& plan) {
 const Kernel kLrn("lrn", plan_lrn);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::lrn

@@ -4,7 +4,7 @@
 #include "_activations/src/epilogue.h"
 #include "_native/src/reduce.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 namespace {
 
 // This many values are mapped, activated and stored before the next.
@@ -99,4 +99,4 @@ void plan_affine(Attributes& attributes, Plan& plan) {
 const Kernel kAffine("affine", plan_by_type<plan_affine<float>, plan_affine<Bf16>>);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::normalization

@@ -3,7 +3,7 @@
 
 #include "_native/src/reduce.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 namespace {
 
 template <class T>
@@ -66,4 +66,4 @@ void plan_affine_grad(Attributes& attributes, Plan& plan) {
 const Kernel kAffineGrad("affine_grad", plan_affine_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::normalization

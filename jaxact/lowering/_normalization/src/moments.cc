@@ -6,7 +6,7 @@
 #include "_native/src/reduce.h"
 #include "prescale.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 namespace {
 
 template <class T>
@@ -79,4 +79,4 @@ void plan_moments(Attributes& attributes, Plan& plan) {
 const Kernel kMoments("moments", plan_moments);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::normalization

@@ -5,7 +5,7 @@
 
 #include "_native/src/simd.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 
 // The inverse of the least power of two above `spread`, limited so that it is a normal float32 and
 // that its product with `center` is finite.
@@ -21,4 +21,4 @@ JAXACT_INLINE inline Real prescale_for(Real spread, Real center) {
   return bit_cast<Real>(kExponentOfOne + kExponentOfHalf - (bit_cast<Bits>(size) & kExponent));
 }
 
-}  // namespace jaxact
+}  // namespace jaxact::normalization

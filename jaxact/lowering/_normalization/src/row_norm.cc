@@ -4,7 +4,7 @@
 
 #include "prescale.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 namespace {
 
 constexpr int kBatch = kLanes / 2;  // The rows whose statistics fill a vector of doubles.
@@ -159,4 +159,4 @@ void plan_row_norm(Attributes& attributes, Plan& plan) {
 const Kernel kRowNorm("row_norm", plan_row_norm);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::normalization

@@ -6,7 +6,7 @@
 #include "_native/src/short_rows.h"
 #include "_native/src/sums.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 
 inline constexpr Index kShortRow = kMostLanes;  // Rows are short below this length.
 using Columns = ShortRows<kShortRow>;
@@ -60,4 +60,4 @@ struct RowWalk {
   Ints<kLanes> is_fresh;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::normalization

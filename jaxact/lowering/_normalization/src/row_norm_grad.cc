@@ -8,7 +8,7 @@
 
 #include "row_norm.h"
 
-namespace jaxact {
+namespace jaxact::normalization {
 namespace {
 
 template <class T>
@@ -184,4 +184,4 @@ void plan_row_norm_grad(Attributes& attributes, Plan& plan) {
 const Kernel kRowNormGrad("row_norm_grad", plan_row_norm_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::normalization

@@ -2,7 +2,7 @@
 
 #include "_native/src/channelwise.h"
 
-namespace jaxact {
+namespace jaxact::pooling {
 namespace {
 
 template <int N, class T>
@@ -113,4 +113,4 @@ const Kernel kMaxPool("max_pool", plan_max_pool);
 const Kernel kMaxPoolGrad("max_pool_grad", plan_max_pool_grad);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::pooling

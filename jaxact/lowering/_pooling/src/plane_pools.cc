@@ -4,7 +4,7 @@
 
 #include "_native/src/planes.h"
 
-namespace jaxact {
+namespace jaxact::pooling {
 namespace {
 
 using Lanes = Floats<kLanes>;
@@ -210,4 +210,4 @@ const Kernel kMaxPoolGrad("plane_max_pool_grad",
 const Kernel kSumPool("plane_sum_pool", plan_by_type<plan_sum<float>, plan_sum<Bf16>>);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::pooling

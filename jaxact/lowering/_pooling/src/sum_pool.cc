@@ -2,7 +2,7 @@
 
 #include "_native/src/channelwise.h"
 
-namespace jaxact {
+namespace jaxact::pooling {
 namespace {
 
 // `Sum`, for strips in which a sum may have overflowed although its mean would not.
@@ -103,4 +103,4 @@ void plan_sum_pool(Attributes& attributes, Plan& plan) {
 const Kernel kSumPool("sum_pool", plan_sum_pool);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::pooling

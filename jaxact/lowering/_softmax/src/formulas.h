@@ -4,7 +4,7 @@
 #include "_native/src/exponential.h"
 #include "rows.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 
 struct Forward {
   static constexpr int kOperands = 1;
@@ -102,4 +102,4 @@ struct Gradient {
   float inverse_temperature;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::softmax

@@ -2,7 +2,7 @@
 
 #include "row_groups.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 namespace {
 
 // As in shapes/_softmax.py. Any other label that names no class gives NaN.
@@ -221,4 +221,4 @@ const Kernel kKernels[] = {
 };
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::softmax

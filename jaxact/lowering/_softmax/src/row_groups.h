@@ -7,7 +7,7 @@
 #include "_native/src/short_rows.h"
 #include "rows.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 
 class LongRowGroup {
  public:
@@ -150,4 +150,4 @@ struct Rows {
   Index count, length, elements;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::softmax

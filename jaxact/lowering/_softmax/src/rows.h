@@ -7,7 +7,7 @@
 #include "_native/src/exponential.h"
 #include "_native/src/sums.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 
 template <size_t K>
 using Several = std::array<F, K>;
@@ -135,4 +135,4 @@ struct Columns {
   Index ahead = 0;  // How far to prefetch beside each entry.
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::softmax

@@ -3,7 +3,7 @@
 
 #include "rows.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 
 // The data is `outer` slabs of `length` by `inner`, and a row runs along `length`.
 struct Slabs {
@@ -53,4 +53,4 @@ struct Buffers {
   Result<T> result;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::softmax

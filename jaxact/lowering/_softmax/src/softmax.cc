@@ -4,7 +4,7 @@
 #include "formulas.h"
 #include "tall_slabs.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 namespace {
 
 template <class T, int K, class Op>
@@ -109,4 +109,4 @@ const Kernel kSoftmax("softmax", plan_softmax);
 const Kernel kSoftmaxGrad("softmax_grad", plan_rows<float, Gradient>);
 
 }  // namespace
-}  // namespace jaxact
+}  // namespace jaxact::softmax

@@ -5,7 +5,7 @@
 
 #include "slabs.h"
 
-namespace jaxact {
+namespace jaxact::softmax {
 
 inline bool is_tall(const Slabs& slabs) {
   constexpr Index kLeastLength = 128, kLeastSize = Index{1} << 17;
@@ -164,4 +164,4 @@ class TallSlabs {
   const SharedScratch<double> sums_;
 };
 
-}  // namespace jaxact
+}  // namespace jaxact::softmax
