@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: large sanitize
+.PHONY: gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
@@ -59,6 +59,19 @@ $(GPU_VENV)/installed: pyproject.toml
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
 	$(GPU_VENV)/bin/pip install --quiet -Cwheel.cmake=false --editable '.[gpu-estimate]'
 	touch $@
+
+# Tests, bounds and timings on a GPU. It installs nothing, and its limits add up to under 9 minutes.
+GPU_TESTS := gpu gpu_moments operators hard_inputs activation_accuracy softmax losses attention
+gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu-check:
+	timeout 20 $(PYTHON) -c 'import jax; print(jax.devices("gpu")[0].device_kind, jax.__version__)'
+	failed=0; \
+	timeout 240 $(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 --dist worksteal \
+		-W 'ignore:jaxact runs more slowly' $(GPU_TESTS:%=tests/test_%.py) || failed=1; \
+	timeout 100 $(PYTHON) bench/accuracy.py --stride 1021 || failed=1; \
+	timeout 170 $(PYTHON) bench/gpu_timings.py || failed=1; \
+	exit $$failed
 
 accuracy: $(VENV)/bench.installed  # Every float32 input of every activation.
 	$(BIN)/python bench/accuracy.py $(ARGS)

@@ -68,9 +68,7 @@ def in_jax(
     jitted(*operands).block_until_ready()
     results = [np.asarray(x, np.float32) for x in both(cotangent, *operands)]
     programs = jitted.trace(*operands), both.trace(cotangent, *operands)
-    uses = (
-        use for p in programs for use in lowerings_in(p.jaxpr.jaxpr, "cuda" if ON_GPU else "cpu")
-    )
+    uses = (use for p in programs for use in lowerings_in(p.jaxpr, "cuda" if ON_GPU else "cpu"))
     return Contender(
         lambda: jitted(*operands).block_until_ready(),
         lambda: jax.block_until_ready(both(cotangent, *operands)),

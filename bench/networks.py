@@ -1,7 +1,6 @@
 """ResNet-18 and MobileNetV2, written once for Flax, PyTorch and onnxruntime."""
 
 import itertools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,8 @@ import onnx
 import onnxruntime
 from flax import linen as nn
 from workloads import first_order
+
+from jaxact.lowering._core.machine import cores
 
 Array = Any
 CLASSES = 1000
@@ -181,7 +182,7 @@ def in_onnxruntime(model: Any, parameters: list[Array], x: Array) -> Callable[[]
         opset_imports=[onnx.helper.make_opsetid("", 17)],
     )
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = os.cpu_count()
+    options.intra_op_num_threads = cores()
     # Its threads would otherwise go on spinning through the next library's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(program.SerializeToString(), options)

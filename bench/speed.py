@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from timing import best_times, keep_freed_memory
 from workloads import NAMED, Workload
 
 import jaxact
+from jaxact.lowering._core.machine import cores
 from jaxact.lowering._core.setting import IMPLEMENTATIONS, Setting
 
 
@@ -148,7 +148,7 @@ def main() -> None:
                 print(report.line(rows[-1]), flush=True)
     print(report.summary(rows))
     if args.save:
-        machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+        machine = f"{jax.devices()[0].device_kind}, {cores()} cores"
         versions = f"jax {jax.__version__}, torch {torch.__version__}"
         results = {
             "machine": machine,

@@ -3,9 +3,12 @@
 The tests check that each assumption holds.
 """
 
+import contextlib
 import copy
+import dataclasses
+import math
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ import jax.numpy as jnp
 import jaxlib
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.experimental import checkify
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.interpreters import mlir, xla
 
@@ -122,10 +126,82 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return not set(axes.manual_axes) >= set(axes.mesh.axis_names)
 
 
+def with_known_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """The context of a program for one device, in which `custom_partitioning` can be lowered.
+
+    That primitive wants to count the devices, and JAX supplies them only if it is in the traced
+    program. cuDNN's attention brings it in later, while one of ours is lowered.
+    """
+    axes = ctx.module_context.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices > 1:
+        return ctx
+    known = dataclasses.replace(axes, device_assignment=tuple(jax.local_devices()[:1]))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=known))
+
+
+def donates_buffer_like(ctx: mlir.LoweringRuleContext, value: mlir.ir.Value) -> bool:
+    """Whether the program being lowered is given an argument of this size and type to overwrite."""
+
+    def contents(tensor: Any) -> object:
+        return math.prod(tensor.type.shape), tensor.type.element_type
+
+    main: Any = ctx.module_context.symbol_table["main"]
+    attributes = main.arg_attrs if "arg_attrs" in main.attributes else []
+    return any(
+        ("tf.aliasing_output" in marks or "jax.buffer_donor" in marks)
+        and contents(argument) == contents(value)
+        for argument, marks in zip(main.arguments, attributes, strict=False)
+    )
+
+
 def partition_count(lowered: jax.stages.Lowered) -> int:
     """The number of devices across which a program is split."""
     module: Any = lowered.compiler_ir()
     return module.operation.attributes["mhlo.num_partitions"].value
+
+
+# checkify, whose table of rules is not public.
+
+
+def add_checks(
+    primitive: Primitive, index_of: Callable[..., tuple[Array, Any] | None] = lambda *_, **__: None
+) -> None:
+    """Has `checkify` look for NaNs in the primitive's results, as it does in JAX's arithmetic.
+
+    From the primitive's arguments, `index_of` may give an index and the length that it must be in.
+    """
+    rules = sys.modules[checkify.checkify.__module__]
+
+    def rule(*args: Any, **params: Any) -> Any:
+        # From jax 0.12 on, a context comes first.
+        start = 0 if isinstance(args[0], checkify.Error) else 1
+        context, (error, enabled, *operands) = args[:start], args[start:]
+        if checkify.index_checks <= enabled and (found := index_of(*operands, **params)):
+            index, length = found
+            error, _ = rules.error_checks[lax.dynamic_slice_p](
+                *context, error, enabled, jnp.zeros(length, bool), index, slice_sizes=(1,)
+            )
+        return rules.nan_error_check(primitive, *context, error, enabled, *operands, **params)
+
+    rules.error_checks[primitive] = rule
+
+
+# Traces.
+
+
+@contextlib.contextmanager
+def revived(trace: Any) -> Iterator[None]:
+    """Lets the tracers of a finished `make_jaxpr` become the constants of another."""
+    before, trace._invalidated = trace._invalidated, False
+    try:
+        yield
+    finally:
+        trace._invalidated = before
+
+
+def atom_of(x: Any, trace: object) -> Var | Literal | None:
+    """What stands for `x` in the jaxpr that `trace` has made, if it is one of its tracers."""
+    return x.val if isinstance(x, jax.core.Tracer) and x._trace is trace else None
 
 
 # Equations.
@@ -146,6 +222,11 @@ BODY_PARAMETERS = {
 # The primitives by which `shard_map` makes an invariant and a reduced operand vary. The name of
 # the second differs between versions.
 CASTS_TO_VARYING = {"pvary", "reduced_vary_cast", "reduced_vary_cast_p"}
+
+
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    """The one that has the variables. From jax 0.12 on, a closed jaxpr is a `Jaxpr` itself."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def operand_avals(equation: Any) -> list[ShapedArray]:
@@ -176,7 +257,7 @@ def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
         for item in value if isinstance(value, tuple) else [value]:
             item = item.jaxpr if isinstance(item, jax.stages.Traced) else item
             if isinstance(item, Jaxpr | ClosedJaxpr):
-                yield item if isinstance(item, Jaxpr) else item.jaxpr
+                yield open_jaxpr(item)
 
 
 def bind_again(
@@ -201,6 +282,30 @@ def evaluate(equations: Sequence[JaxprEqn], values: dict[Var, Any]) -> None:
 
 def is_custom_jvp(equation: JaxprEqn) -> bool:
     return kind(equation) in ("custom_jvp_call", "CustomJVPTraced")
+
+
+def is_custom_vjp(equation: JaxprEqn) -> bool:
+    return kind(equation) in ("custom_vjp_call", "CustomVJPTraced")
+
+
+def without_donating(equation: JaxprEqn, kept: Collection[Var]) -> JaxprEqn:
+    """The equation, changed if need be so that it leaves the buffers of these variables alone."""
+    is_kept = [isinstance(atom, Var) and atom in kept for atom in equation.invars]
+    if equation.primitive is primitives.jit_p:
+        key = "donated_invars"
+        marks = [
+            mark and not keep for mark, keep in zip(equation.params[key], is_kept, strict=True)
+        ]
+    elif equation.primitive is lax.device_put_p:
+        key = "copy_semantics"
+        marks = [
+            type(mark).ALWAYS_COPY if keep and mark.name == "DONATE_INPUT" else mark
+            for mark, keep in zip(equation.params[key], is_kept, strict=True)
+        ]
+    else:
+        return equation
+    is_same = marks == list(equation.params[key])
+    return equation if is_same else equation.replace(params={**equation.params, key: tuple(marks)})
 
 
 def call_name(equation: JaxprEqn) -> str | None:

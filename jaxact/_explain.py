@@ -105,7 +105,7 @@ def explain(
         traced = jax.jit(call).trace(arrays)
     with missing.quietly():
         partitioned = _compat.partition_count(traced.lower(lowering_platforms=(name,))) > 1
-    lowerings = lowerings_in(traced.jaxpr.jaxpr, name, partitioned=partitioned)
+    lowerings = lowerings_in(traced.jaxpr, name, partitioned=partitioned)
     explanation = Explanation(map(_record, lowerings))
     explanation.left = report.left
     return explanation

@@ -13,7 +13,6 @@ import argparse
 import collections
 import functools
 import inspect
-import os
 import re
 import sys
 import typing
@@ -30,6 +29,7 @@ from op_db_differences import DIFFERENCES, Accepted, Amended, Refused
 from torch.testing._internal.common_methods_invocations import op_db
 
 import jaxact
+from jaxact.lowering._core.machine import cores
 
 # Without --all, this many different samples of an entry are run at most.
 PER_ENTRY = 60
@@ -259,7 +259,7 @@ def main():
     parser.add_argument("--every-lowering", action="store_true", help="run each on all of them")
     parser.add_argument("--only", nargs="+", choices=ENTRIES, metavar="ENTRY", help="entries")
     parser.add_argument("--verbose", action="store_true", help="print every call's outcome")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 8), help="processes")
+    parser.add_argument("--jobs", type=int, default=min(cores(), 8), help="processes")
     arguments = parser.parse_args()
 
     names = arguments.only or list(ENTRIES)

@@ -26,6 +26,8 @@ import torch.nn.functional as F
 from harness import LOWERINGS, assert_close, floats, run, with_gradients
 from operators import OPERATORS, Sample
 
+from jaxact.lowering._core.machine import cores
+
 CHANNELS = [1, 2, 3, 8, 17, 33]
 TOLERANCES = {np.float32: 1e-5, np.float64: 1e-11}
 PER_PROGRAM = 5
@@ -410,7 +412,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
     parser.add_argument("--every-lowering", action="store_true", help="run each on all of them")
     parser.add_argument("--only", nargs="+", choices=LOWERINGS, default=LOWERINGS, help="lowerings")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 8), help="processes")
+    parser.add_argument("--jobs", type=int, default=min(cores(), 8), help="processes")
     arguments = parser.parse_args()
 
     jobs = []

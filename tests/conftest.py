@@ -29,7 +29,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def every_family_is_swapped_on_a_gpu(monkeypatch):
     if jax.default_backend() == "gpu":
-        monkeypatch.setattr(context, "SLOWER_ON_GPU", ())
+        monkeypatch.setattr(context, "_gpu_refusals", list)
 
 
 @pytest.hookimpl(tryfirst=True)

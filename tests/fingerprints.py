@@ -25,7 +25,7 @@ def _digest(*parts):
 
 def _outputs(jaxpr, inputs):
     """Each output's expression, without calls, broadcasts and conversions that change nothing."""
-    known = dict(zip(jaxpr.jaxpr.invars, inputs, strict=True))
+    known = dict(zip(_compat.open_jaxpr(jaxpr).invars, inputs, strict=True))
 
     def read(atom):
         return (
@@ -55,7 +55,7 @@ def _outputs(jaxpr, inputs):
             ]
             results = [_digest(name, settings, operands)]
         known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.jaxpr.outvars))
+    return list(map(read, _compat.open_jaxpr(jaxpr).outvars))
 
 
 def _digest_of(jaxpr):
@@ -69,7 +69,7 @@ def expression_digest(fn):
 def fingerprint(activation):
     """A digest of the CPU's StableHLO for the value and the first two derivatives."""
     with use_setting(Setting("xla")), jax.enable_x64(False):
-        jaxpr = jax.make_jaxpr(jax.vmap(jax.grad(jax.grad(activation))))(_X).jaxpr
+        jaxpr = jax.make_jaxpr(jax.vmap(jax.grad(jax.grad(activation))))(_X)
         return _digest(
             sorted({_digest_of(lowered.trace()) for lowered in lowerings_in(jaxpr, "cpu")})
         )
@@ -77,7 +77,7 @@ def fingerprint(activation):
 
 def kernel_fingerprint(activation):
     """A digest of the C++ of the value and the slope, and of the arithmetic under it; or None."""
-    (use,) = uses_in(jax.make_jaxpr(activation)(_X).jaxpr)
+    (use,) = uses_in(jax.make_jaxpr(activation)(_X))
     (declared,) = (one for one in DECLARATIONS if one.name == use.operator.name)
     if not declared.native:
         return None

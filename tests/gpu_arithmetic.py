@@ -39,7 +39,7 @@ def outcomes(activation, order, x):
     """An activation's value or derivative at x, for each choice of its errors' directions."""
     for _ in range(order):
         activation = jax.grad(activation)
-    uses = uses_in(jax.make_jaxpr(jax.vmap(activation))(x).jaxpr)
+    uses = uses_in(jax.make_jaxpr(jax.vmap(activation))(x))
     # A piecewise linear activation has no primitive of the second order.
     for use in (use for use in uses if use.params.get("order", 0) == order):
         (lowered,) = lowerings_of(use, "cuda")
@@ -62,7 +62,7 @@ class _Card:
         self.inexact_steps = 0
 
     def run(self, program, arguments):
-        variables = (*program.jaxpr.constvars, *program.jaxpr.invars)
+        variables = (*_compat.open_jaxpr(program).constvars, *_compat.open_jaxpr(program).invars)
         known = dict(zip(variables, (*program.consts, *arguments), strict=True))
 
         def read(atom):
@@ -78,7 +78,7 @@ class _Card:
                 with np.errstate(all="ignore"):
                     results = [self._step(equation, *operands)]
             known.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, program.jaxpr.outvars))
+        return list(map(read, _compat.open_jaxpr(program).outvars))
 
     def _step(self, equation, x, *rest):
         name, result = equation.primitive.name, equation.outvars[0].aval

@@ -58,6 +58,11 @@ def quick_jit(fn, **options):
     return jax.jit(fn, compiler_options=quick_options(), **options)
 
 
+def temporary_bytes(fn, *args, **options):
+    """The memory that the compiled program needs besides its arguments and results."""
+    return quick_jit(fn, **options).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
 def lowered_as(lowering, fn):
     """`fn`, traced with one lowering. Without a GPU, the GPU's StableHLO runs on the CPU."""
     setting, platform = setting_and_platform(lowering)
@@ -83,7 +88,7 @@ def run(lowering, fn, *args, jit=quick_jit):
 
 
 def uses_of(fn, *args):
-    return list(uses_in(jax.make_jaxpr(fn)(*args).jaxpr))
+    return list(uses_in(jax.make_jaxpr(fn)(*args)))
 
 
 def choices(uses, lowering, **target):

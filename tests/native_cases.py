@@ -206,9 +206,12 @@ def cases(rng):
 
 def check(rng, fn, shapes, form, is_exact, dtype):
     """Returns the kernels that ran."""
+    # Zeros among the weights take the Winograd kernel to its direct form.
+    has_zeros = form != "winograd_kernel" or rng.random() < 0.3
+    integers = [n for n in range(-3, 4) if n or has_zeros]
 
     def draw(shape):
-        return (rng.integers(-3, 4, shape) if is_exact else rng.normal(size=shape)).astype(dtype)
+        return (rng.choice(integers, shape) if is_exact else rng.normal(size=shape)).astype(dtype)
 
     def run(setting, cotangent, *operands):
         with use_setting(setting):

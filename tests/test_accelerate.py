@@ -36,7 +36,7 @@ def swapped(fn, *args):
             for inner in jaxprs_in_params(equation.params):
                 yield from names(inner)
 
-    return list(names(jax.make_jaxpr(fn)(*args).jaxpr))
+    return list(names(jax.make_jaxpr(fn)(*args)))
 
 
 def assert_same_with_gradients(fn, fast, *args, **tolerances):

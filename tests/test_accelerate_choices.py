@@ -130,6 +130,29 @@ def test_a_gpu_keeps_jax_s_softmax_and_norms_unless_they_are_named(platform, mon
     assert swapped(accelerate(accelerate(model), only="norm"))[0] >= OPERATORS["norm"]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "family, fn, is_kept",
+    [
+        ("attention", lambda x: nn.dot_product_attention(x, x, x), True),
+        ("loss", partial(jax.nn.logsumexp, axis=-1), True),
+        ("loss", lambda x: -(x * jax.nn.log_softmax(x)).sum(-1), True),
+        ("pool", lambda x: nn.avg_pool(x, (3, 3), (2, 2)), True),
+        ("pool", lambda x: nn.avg_pool(x, (2, 2), (2, 2)), False),
+        ("pool", lambda x: nn.avg_pool(x, x.shape[1:3]), False),
+        ("pool", lambda x: nn.max_pool(x, (3, 3), (2, 2)), False),
+    ],
+)
+def test_a_gpu_keeps_what_no_card_has_shown_to_win(family, fn, is_kept, dtype, monkeypatch):
+    monkeypatch.undo()  # Of conftest.py's fixture.
+    x = np.ones((2, 8, 8, 4), dtype)
+    for program in fn, jax.grad(lambda x: jnp.sin(fn(x)).sum()):
+        records = explain(accelerate(program), x, platform="cuda")
+        assert bool(records) != is_kept
+        assert any("on a GPU" in one.reason for one in records.left) == is_kept
+        assert explain(accelerate(program, only=family), x, platform="cuda")
+
+
 def windows(x, kernel):
     x = nn.max_pool(depthwise(x, kernel), (3, 3), (2, 2))
     return jnp.tanh(nn.avg_pool(x, (2, 2), (1, 1))).sum()

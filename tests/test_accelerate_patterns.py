@@ -13,7 +13,7 @@ from harness import assert_close, on_cpu, quick_jit, strict_promotion, uses_of
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxact import accelerate
+from jaxact import _compat, accelerate
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 # Axes of equal size, so that a wrong one still fits.
@@ -300,7 +300,7 @@ def test_under_strict_promotion_and_softmax_s_own_rule(name):
     with jax.softmax_custom_jvp(True):
         program = jax.make_jaxpr(fn)(X, Y, Z)
         with strict_promotion():
-            again = partial(jax.core.eval_jaxpr, program.jaxpr, program.consts)
+            again = partial(jax.core.eval_jaxpr, _compat.open_jaxpr(program), program.consts)
             assert swapped(again, X, Y, Z) == expected
 
 

@@ -1,4 +1,10 @@
-"""Random programs of swapped operations and their near misses, under nested transformations."""
+"""Random programs of swapped operations and their near misses, under nested transformations.
+
+`python tests/test_accelerate_programs.py 0 2000` checks the programs of those seeds.
+"""
+
+import sys
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -6,18 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import assert_close, quick_jit, uses_of
+from harness import assert_close, on_cpu, quick_jit
 from jax import lax
 
 from jaxact import accelerate
+from jaxact.primitives._core.uses import uses_in
 
 SHAPE = (2, 4, 4, 4)
 _rng = np.random.default_rng(0)
-KERNEL, MATRIX, VECTOR = (_rng.normal(size=s) / 3 for s in [(3, 3, 4, 4), (4, 4), (4,)])
+KERNEL, MATRIX, VECTOR = (
+    _rng.standard_normal(shape, np.float32) / 3 for shape in [(3, 3, 4, 4), (4, 4), (4,)]
+)
+WIDE, TABLE = (_rng.standard_normal(shape, np.float32) / 2 for shape in [(4, 512), (32, 512)])
+INTEGERS = _rng.integers(-3, 4, SHAPE)
+CAUSAL = np.tri(4, dtype=bool)
 
 
 def conv(x, w, groups=1, **options):
-    kernel, numbers = (KERNEL * w)[:, :, : 4 // groups], ("NHWC", "HWIO", "NHWC")
+    kernel, numbers = (KERNEL * w).astype(x.dtype)[:, :, : 4 // groups], ("NHWC", "HWIO", "NHWC")
     options = {"window_strides": (1, 1), "padding": "SAME", **options}
     return lax.conv_general_dilated(
         x, kernel, dimension_numbers=numbers, feature_group_count=groups, **options
@@ -63,6 +75,89 @@ def silu(x):
 
 silu.defjvps(lambda tangent, y, x: tangent * jnp.cos(x))
 
+
+def with_slope(slope, fn=lambda x: x):
+    ruled = jax.custom_jvp(lambda x: fn(x))
+    ruled.defjvp(lambda primals, tangents: (ruled(*primals), slope * tangents[0]))
+    return ruled
+
+
+def ruled_cotangents(x, w):
+    _, pullback = jax.vjp(jnp.tanh, x * w)
+    return sum(pullback(with_slope(slope)(jnp.cos(x)))[0] for slope in (-1, 0.5))
+
+
+@jax.custom_vjp
+def squashed_backward(x):
+    return x
+
+
+squashed_backward.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.tanh(cotangent),))
+
+
+def with_backward_rule(x, w):
+    return jax.nn.softplus(squashed_backward(x @ (MATRIX * w)))
+
+
+def mixed_attention(operand, dtype, x, w):
+    heads = [x, x * w, jnp.sin(x)]
+    heads[operand] = (INTEGERS if np.dtype(dtype).kind != "u" else abs(INTEGERS)).astype(dtype)
+    query, key, value = heads
+    return jax.nn.softmax(query @ key.mT / 2) @ value
+
+
+def padded_attention(fill, low, x, w):
+    """Its bias hides the first key of one example. `None` stands for the lowest number."""
+    fill, low = (jnp.finfo(x.dtype).min if value is None else value for value in (fill, low))
+    bias = jnp.where(np.arange(4) < np.array([1, 0])[:, None, None, None], low, MATRIX * w)
+    scores = jnp.where(CAUSAL, x @ (x * w).mT / 2 + bias, fill)
+    return jax.nn.softmax(scores) @ jnp.sin(x)
+
+
+def attention_past_nan(x, w):
+    keys = jnp.where(np.arange(4)[:, None, None] < 3, x, np.nan)
+    y = nn.dot_product_attention(x, keys, x, MATRIX * w, np.arange(4) < 3)
+    return x + lax.stop_gradient(y)
+
+
+def picked(x, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x), labels[..., None], -1)[..., 0]
+
+
+def out_of_range(loss, dtype, x, w):
+    labels = (2 * INTEGERS[..., 0]).astype(dtype)
+    return x + with_slope(1, jnp.nan_to_num)(loss(x * w, labels))[..., None]
+
+
+def many_labels(x, w):
+    log_p = jax.nn.log_softmax((x * w).reshape(32, 4) @ WIDE)
+    top = -jnp.take_along_axis(log_p, np.arange(32 * 64).reshape(32, 64) % 511, 1)
+    return x + top.mean(1).reshape(*SHAPE[:-1], 1) / 8
+
+
+def shared_values(x, w):
+    rows = x.reshape(32, 4)
+    scores = jnp.einsum("bh,bsh->bs", rows, jnp.sin(rows[:, None] * w + rows))
+    return (jax.nn.softmax(scores) @ TABLE @ WIDE.T).reshape(SHAPE) / 8
+
+
+def gradients_inside(around, activation, x, w):
+    step = jax.grad(lambda matrix, x: activation(x @ matrix).sum())
+    return x + around(step, MATRIX * w, x)[:, None] / 8
+
+
+def in_vmap(step, matrix, x):
+    return jax.vmap(step, (None, 0))(matrix, x)
+
+
+def in_scan(step, matrix, x):
+    return lax.map(partial(in_vmap, step, matrix), x).mean(1)
+
+
+def in_cond(step, matrix, x):
+    return lax.cond(x.sum() < 1e3, partial(in_vmap, step), lambda _, x: x[:, 0], matrix, x)
+
+
 # Each takes data of SHAPE and a vector of weights, and gives such data.
 LAYERS = [
     conv,
@@ -71,7 +166,9 @@ LAYERS = [
     lambda x, w: jax.nn.silu((conv(x, w, 2) + w) * VECTOR),
     lambda x, w: jnp.tanh(x @ (MATRIX * w) + w),
     lambda x, w: nn.avg_pool(x, (2, 2), (2, 1), "SAME").repeat(2, 1),
-    lambda x, w: nn.max_pool(x + np.arange(128).reshape(SHAPE) / 1e3, (2, 3), (1, 1), "SAME"),
+    lambda x, w: nn.max_pool(
+        x + np.arange(128, dtype=x.dtype).reshape(SHAPE) / 1e3, (2, 3), (1, 1), "SAME"
+    ),
     lambda x, w: jax.nn.gelu(x * w),
     lambda x, w: jax.nn.gelu(x, approximate=False) + jax.nn.softplus(x),
     lambda x, w: jax.nn.leaky_relu(x + VECTOR, w) + jax.nn.sigmoid(x),
@@ -82,10 +179,29 @@ LAYERS = [
     lambda x, w: x + norm(x, w, -1),
     lambda x, w: jnp.tanh(norm(x, w, (0, 1, 2))),
     lambda x, w: norm(x, w, (1, 2)),
-    lambda x, w: nn.dot_product_attention(x, x * w, x, mask=np.tri(4)),
+    lambda x, w: nn.dot_product_attention(x, x * w, x, mask=np.tri(4, dtype=x.dtype)),
     norm_and_its_mean,
     attention,
     loss,
+    partial(mixed_attention, 0, np.int32),
+    partial(mixed_attention, 1, np.uint8),
+    partial(mixed_attention, 2, np.int64),
+    partial(mixed_attention, 1, np.float16),
+    partial(padded_attention, None, None),
+    partial(padded_attention, -1e30, None),
+    partial(padded_attention, -1e30, -20.0),
+    attention_past_nan,
+    partial(out_of_range, picked, np.int32),
+    partial(out_of_range, picked, np.uint8),
+    partial(out_of_range, optax.softmax_cross_entropy_with_integer_labels, np.int8),
+    many_labels,
+    shared_values,
+    lambda x, w: x * jax.nn.softmax(jnp.broadcast_to(x[:1, :1] * w, SHAPE), (1, 3)),
+    ruled_cotangents,
+    with_backward_rule,
+    partial(gradients_inside, in_vmap, jax.nn.leaky_relu),
+    partial(gradients_inside, in_scan, jax.nn.softplus),
+    partial(gradients_inside, in_cond, jax.nn.elu),
     # Near misses.
     lambda x, w: softmax(x * w, sum_axis=-2),
     lambda x, w: norm(x, w, -1, variance_axes=-2),
@@ -100,8 +216,8 @@ LAYERS = [
 
 def gradient(fn):
     def both(x, w):
-        dx, dw = jax.grad(lambda x, w: jnp.sin(fn(x, w)).sum(), (0, 1))(x, w)
-        return jnp.sin(dx + dw / 32)
+        total, (dx, dw) = jax.value_and_grad(lambda x, w: jnp.sin(fn(x, w)).sum(), (0, 1))(x, w)
+        return jnp.sin(dx + dw / 32 + total / 128)
 
     return both
 
@@ -114,12 +230,11 @@ def two_pullbacks(fn):
     return both
 
 
-DERIVATIVES = [
-    gradient,
-    gradient,
-    two_pullbacks,
-    lambda fn: lambda x, w: jnp.sin(jax.jvp(fn, (x, w), (jnp.cos(x), w))[1]),
-]
+def tangent(fn):
+    return lambda x, w: jnp.sin(sum(jax.jvp(fn, (x, w), (jnp.cos(x), w))))
+
+
+DERIVATIVES = [gradient, gradient, two_pullbacks, tangent]
 OTHERS = [
     jax.jit,
     jax.checkpoint,
@@ -139,6 +254,8 @@ def draw(seed):
         rng.choice(OTHERS),
         rng.choice(OTHERS + DERIVATIVES),
     ]
+    if with_backward_rule in layers:  # It has no forward mode.
+        transformations = [gradient if one is tangent else one for one in transformations]
     rng.shuffle(layers), rng.shuffle(transformations)
     return layers, transformations, rng.choice([0, 1, 2, 3, 3])
 
@@ -154,13 +271,40 @@ def build(layers, transformations, depth, wrap):
     return fn
 
 
+def check(seed):
+    """In float64 only a wrong swap can make a difference. Fusions and kernels need float32."""
+    program, rng = draw(seed), np.random.default_rng(seed)
+    dtype = np.float32 if seed % len(LAYERS) % 2 == seed // len(LAYERS) % 2 else np.float64
+    args = rng.normal(size=SHAPE).astype(dtype), rng.uniform(0.5, 1.5, 4).astype(dtype)
+    functions = build(*program, lambda fn: fn), build(*program, accelerate)
+    with on_cpu(), jax.enable_x64(dtype == np.float64):
+        traced = [quick_jit(fn).trace(*args) for fn in functions]
+        plain, fast = (one.lower().compile() for one in traced)
+        want, got = plain(*args), fast(*args)
+        # Derivatives of derivatives can magnify a rounding. Nudging the inputs shows how much.
+        nudges = (1 + np.finfo(dtype).eps * rng.integers(-2, 3, (4, *SHAPE))).astype(dtype)
+        noise = max(np.abs(plain(args[0] * nudge, args[1]) - want).max() for nudge in nudges)
+    assert any(uses_in(traced[1].jaxpr))
+    assert np.isfinite(want).all() and got.dtype == want.dtype
+    assert_close(got, want, 1e-8 if dtype == np.float64 else 1e-5 + 16 * noise)
+    before, after = (one.memory_analysis().temp_size_in_bytes for one in (plain, fast))
+    # Accurate derivatives may store a few more arrays. A broadcast that is written out is 64.
+    assert after <= 3 * before + 2**18, (after, before)
+
+
 @pytest.mark.parametrize("seed", range(len(LAYERS)))
 @pytest.mark.many_cases
 def test_a_random_program_computes_the_same(seed):
-    """In float64, where only a wrong swap, and no rounding, can make a difference."""
-    program, rng = draw(seed), np.random.default_rng(seed)
-    x, w = rng.normal(size=SHAPE), rng.uniform(0.5, 1.5, 4)
-    with jax.enable_x64(True):
-        plain, fast = build(*program, lambda fn: fn), build(*program, accelerate)
-        assert uses_of(fast, x, w)
-        assert_close(quick_jit(fast)(x, w), quick_jit(plain)(x, w), 1e-8)
+    check(seed)
+
+
+if __name__ == "__main__":
+    failures = 0
+    for seed in range(*map(int, sys.argv[1:])):
+        try:
+            check(seed)
+        except Exception as error:
+            failures += 1
+            print(f"seed {seed}: {error!r:.300}", flush=True)
+        jax.clear_caches() if seed % 50 < 2 else None
+    sys.exit(f"{failures} failed" if failures else 0)

@@ -144,9 +144,8 @@ def test_a_fingerprint_sees_constants_and_order_but_not_calls():
 
 def evaluate_with_masked_products(jaxpr, *arguments):
     """As with AVX-512, where a factor that was selected to be 1 leaves the other's bits alone."""
-    known = dict(
-        zip((*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars), (*jaxpr.consts, *arguments), strict=True)
-    )
+    opened = _compat.open_jaxpr(jaxpr)
+    known = dict(zip((*opened.constvars, *opened.invars), (*jaxpr.consts, *arguments), strict=True))
 
     def read(atom):
         return atom.val if isinstance(atom, Literal) else known[atom]
@@ -161,7 +160,7 @@ def evaluate_with_masked_products(jaxpr, *arguments):
             a, b = map(np.asarray, operands)
             results = [np.where(b == 1, a, np.where(a == 1, b, results[0]))]
         known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.jaxpr.outvars))
+    return list(map(read, opened.outvars))
 
 
 @pytest.mark.parametrize("name", NAMES)

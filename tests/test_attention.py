@@ -1,12 +1,17 @@
 """Attention: its bounds, what it rules out, and its memory."""
 
+import re
 from functools import partial
+from types import SimpleNamespace
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import assert_close, choices, form_of, on_cpu, run, uses_of
+from jax import lax
+from jax.sharding import AxisType, PartitionSpec as P
 from references.attention import Truth, allowed_pairs, share_of_bound
 
 import jaxact
@@ -272,6 +277,76 @@ def test_cudnn_keeps_the_conventions(rule, fused_calls):
         _, *got = value_and_gradients("gpu:cudnn", [query, key, values], dy, **rules)
         assert_close(got, [truth.value(), *truth.gradients(dy)], 2.0**-9)
     assert fused_calls
+
+
+def test_cudnn_gets_no_row_that_is_masked_whole(monkeypatch):
+    def kernel(query, *_, mask, **__):
+        return jnp.full_like(query, mask.any(-1).all())
+
+    monkeypatch.setattr(cudnn, "fused_kernel", kernel)
+    monkeypatch.setattr(_compat, "is_export", lambda _: False)
+    x, sees_any = np.ones((1, 7, 1, 8), np.float16), np.arange(7) != 2
+    y = run("gpu:cudnn", partial(attention, mask=sees_any[:, None]), x, x, x)
+    np.testing.assert_array_equal(y[0, :, 0, 0], sees_any)
+
+
+@pytest.fixture
+def cudnn_is_installed(monkeypatch):
+    """JAX then lowers its real call for CUDA, on any machine."""
+    module = "jax._src.cudnn.fused_attention_stablehlo"
+    if jax.default_backend() != "gpu":
+        versions = SimpleNamespace(cudnn_get_version=lambda: 91000)
+        monkeypatch.setattr(f"{module}.cuda_versions", versions)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def cudnn_calls(fn, *args):
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return ["backward" if "Backward" in c else "forward" for c in re.findall(r"__cudnn\$\w+", text)]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        attention,
+        partial(attention, is_causal=True),
+        partial(attention, key_value_seq_lengths=np.int32([0, 700])),
+        jaxact.accelerate(nn.dot_product_attention, only="attention"),
+    ],
+)
+def test_cudnn_s_real_call_is_lowered(fn, dtype, cudnn_is_installed):
+    x = jax.ShapeDtypeStruct((2, 1024, 4, 64), dtype)
+    assert cudnn_calls(fn, x, x, x) == ["forward"]
+    step = jax.value_and_grad(lambda *heads: fn(*heads).sum(), (0, 1, 2))
+    assert sorted(cudnn_calls(step, x, x, x)) == ["backward", "forward", "forward"]
+
+
+def test_cudnn_s_real_call_is_lowered_in_a_loop_and_on_a_mesh(cudnn_is_installed):
+    def layers(x):
+        return lax.scan(lambda x, _: (attention(x, x, x), None), x, length=2)[0]
+
+    x = jax.ShapeDtypeStruct((4, 1024, 4, 64), jnp.bfloat16)
+    assert cudnn_calls(layers, x) == ["forward"]
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    on_each = jax.shard_map(layers, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    assert cudnn_calls(on_each, x) == ["forward"]
+
+
+@pytest.mark.parametrize(
+    "capability, width, reason",
+    [("7.5", 64, "Ampere"), ("8.0", 256, "Hopper"), ("12.0", 256, "Hopper"), ("8.6", 128, None)],
+)
+def test_cudnn_s_limits_on_each_card(capability, width, reason, cudnn_is_installed, monkeypatch):
+    x = jax.ShapeDtypeStruct((2, 1024, 4, width), jnp.bfloat16)
+    uses = uses_of(attention, x, x, x)
+    card = SimpleNamespace(platform="gpu", compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    first, *_ = choices(uses, "gpu")
+    assert first.choice.candidate.name == ("large_blocks" if reason else "cudnn")
+    assert not reason or reason in first.choice.refusals[-1].reason
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])

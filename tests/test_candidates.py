@@ -240,7 +240,7 @@ def test_the_forms_for_swaps_that_turn_out_to_be_for_a_tpu():
     reached, anywhere = set(), [jax.export.DisabledSafetyCheck.platform()]
     for sample in TYPICAL:
         fn, args = program(sample), (sample.arrays(np.float32), cotangents(sample))
-        jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+        jaxpr = jax.make_jaxpr(fn)(*args)
         if forms := set(map(form_of, lowerings_in(jaxpr, "tpu"))) & FOR_A_TPU - reached:
             reached |= forms
             export = jax.export.export(jax.jit(fn), platforms=["tpu"], disabled_checks=anywhere)

@@ -1,6 +1,5 @@
 """Which form a call gets on the CPU, by its work; and that kernels take data as it comes."""
 
-import os
 import re
 from functools import partial
 
@@ -11,6 +10,7 @@ import pytest
 from harness import on_cpu
 
 import jaxact
+from jaxact.lowering._core import machine
 
 FIRST = {"layout": "channels_first"}
 
@@ -56,7 +56,7 @@ def test_a_tiny_call_gets_no_kernel(fn, tiny, large):
 def test_a_short_formula_is_left_to_xla_unless_its_threads_would_split_a_row_unevenly(
     fn, monkeypatch
 ):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(machine, "cores", lambda: 4)
     has_kernels = forms(jaxact.mish, (2**20,)) == ["elementwise_kernel"]
     for shape in (2**20,), (2, 2**20 + 2), (8, 2**20 + 1), (2**10 + 1,):
         assert forms(fn, shape) != ["elementwise_kernel"]

@@ -1,5 +1,7 @@
 """Each assumption that jaxact/_compat.py makes about JAX. Flax's are with its models' tests."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import jaxlib
@@ -207,3 +209,20 @@ def test_calls_have_their_function_s_name_and_code_and_can_be_bound_again():
     placed = jax.jit(double, out_shardings=NamedSharding(line_of_devices(), P("a")))
     assert _compat.call_body(last_equation(placed, X)) is None
     assert _compat.call_name(last_equation(lax.sin, X)) is None
+
+
+def test_the_legacy_attributes_of_a_jaxpr_are_not_used(monkeypatch):
+    """From jax 0.12 on, a closed jaxpr is a `Jaxpr`, whose `.jaxpr` is due to be removed."""
+    readers = set()
+
+    def legacy(jaxpr):
+        readers.add(sys._getframe(1).f_globals["__name__"].partition(".")[0])
+        return jaxpr
+
+    def loss(x):
+        y = jax.jit(lambda x: jax.nn.softmax(jax.nn.softplus(x)))(x)
+        return lax.scan(lambda y, _: (jax.checkpoint(jax.nn.gelu)(y), None), y, length=2)[0].sum()
+
+    monkeypatch.setattr(Jaxpr, "jaxpr", property(legacy), raising=False)
+    assert jaxact.explain(jaxact.accelerate(jax.grad(loss)), X)
+    assert "jaxact" not in readers

@@ -49,7 +49,7 @@ def reducing_passes(fn, shape, dtype):
     """For each primitive of `fn`, its form, its passes that reduce, and its `reduce_window`s."""
     table = {}
     program = jax.make_jaxpr(fn)(jax.ShapeDtypeStruct(shape, dtype))
-    for lowered in lowerings_in(program.jaxpr, "cuda"):
+    for lowered in lowerings_in(program, "cuda"):
         if lowered.choice.candidate.composite:
             continue
         passes, windows = set(), []
@@ -61,7 +61,7 @@ def reducing_passes(fn, shape, dtype):
             windows.extend(re.findall("window", equation.primitive.name))
             return is_pass
 
-        jaxpr = lowered.trace().jaxpr
+        jaxpr = lowered.trace()
         steps(jaxpr, [0] * len(jaxpr.invars), found)
         name = lowered.use.operator.name
         table[name] = lowered.choice.candidate.name, len(passes), len(windows)

@@ -183,4 +183,4 @@ def test_the_work_grows_no_faster_than_the_job(fn, shapes, job, lowering):
 
     uses = uses_of(step, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     for lowered in choices(uses, lowering):
-        assert entries_touched(lowered.trace().jaxpr) < 100 * job, lowered.use.operator.name
+        assert entries_touched(lowered.trace()) < 100 * job, lowered.use.operator.name

@@ -1,17 +1,22 @@
 """The checks between Python and C++: on calls, libraries, executables and failing tasks."""
 
+import collections
+import os
 import pickle
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from harness import on_cpu, python
+from harness import on_cpu, python, temporary_bytes
 from jax.experimental.serialize_executable import serialize
 
 import jaxact
+from jaxact.lowering._core import machine
 from jaxact.lowering._native import library
 from jaxact.lowering._native.call import call_kernel
 
@@ -102,7 +107,7 @@ print(deserialize_and_load(*program, execution_devices=jax.devices()[:1])(*args)
 
 
 def test_an_executable_runs_on_another_instruction_set_and_with_more_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
     args = np.ones((31, 8192), np.float32), np.ones((8192, 65), np.float32)
     path, lowered = tmp_path / "executable.pickle", jax.jit(jaxact.dense).lower(*args)
     assert "custom_call @jaxact_conv" in lowered.as_text() and "xui8>" in lowered.as_text()
@@ -110,18 +115,49 @@ def test_an_executable_runs_on_another_instruction_set_and_with_more_threads(tmp
     assert float(python("-c", LOADER, path, JAXACT_MAX_ISA="baseline").stdout) == 31 * 8192 * 65
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has an affinity.")
+def test_scratch_space_is_for_the_cores_that_the_process_may_use(monkeypatch):
+    def scratch_bytes():
+        jax.clear_caches()
+        args = np.ones((31, 8192), np.float32), np.ones((8192, 650), np.float32)
+        return temporary_bytes(jaxact.dense, *args)
+
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        confined = scratch_bytes()
+    finally:
+        os.sched_setaffinity(0, allowed)
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    assert confined == scratch_bytes()
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    assert confined < scratch_bytes()
+
+
+def test_no_type_is_defined_twice_in_a_namespace():
+    """The linker would silently keep one of the two definitions of each inline method."""
+    defined = collections.Counter()
+    for path in PACKAGE.glob("lowering/*/src/*"):
+        text = re.sub(r"(?ms)^namespace \{$.*?^\}  // namespace$", "", path.read_text())
+        (namespace,) = re.findall(r"(?m)^namespace (\S+) \{$", text)
+        types = re.findall(r"(?m)^(?:struct|class|enum class) (\w+)[^;\n]*\{", text)
+        defined.update((namespace, name) for name in set(types))
+    assert ("jaxact::linear", "Panel") in defined
+    assert [name for name, count in defined.items() if count > 1] == []
+
+
 def build(source, path, *options):
     command = ["c++", "-std=c++17", "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), *options]
     subprocess.run([*command, "-xc++", "-", "-o", path], input=source, text=True, check=True)
 
 
-# Its handler claims an FFI version from the future, as one built on newer headers would.
+# Its handler claims another version of the FFI, as one built on other headers would.
 STUB = """
 #include "xla/ffi/api/c_api.h"
 extern "C" {
 XLA_FFI_Error* jaxact_handler(XLA_FFI_CallFrame* frame) {
   XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 9999};
+  metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, MINOR};
   return nullptr;
 }
 #ifdef DIGEST
@@ -158,6 +194,7 @@ print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.decline
     "kind, reason",
     [
         ("future", "refused: INVALID_ARGUMENT"),
+        ("past", "Install a newer jaxact, or build this one again"),
         ("without a digest", "built from other sources"),
         ("damaged", "refused"),
         ("missing", "compiler"),
@@ -165,10 +202,11 @@ print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.decline
 )
 def test_an_unusable_library_leaves_jaxact_on_stablehlo(tmp_path, kind, reason):
     path = tmp_path / "kernels.so"
-    if kind == "future":
-        build(STUB, path, f'-DDIGEST="{library.source_digest()}"')
+    if kind in ("future", "past"):
+        minor = 9999 if kind == "future" else 0
+        build(STUB, path, f'-DDIGEST="{library.source_digest()}"', f"-DMINOR={minor}")
     elif kind == "without a digest":
-        build(STUB, path)
+        build(STUB, path, "-DMINOR=0")
     elif kind == "damaged":
         path.write_bytes(b"not a library")
     process = python("-Wdefault::RuntimeWarning", "-c", WITH_LIBRARY + POOLS, path)

@@ -134,3 +134,27 @@ def test_mixed_derivatives_do_not_depend_on_the_order(fn, x, parameter):
     first, *others = quick_jit(lambda *point: [order(*point) for order in orders])(x, parameter)
     assert np.isfinite(first)
     assert_close(others, [first] * 3, 1e-5)
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_celu_has_its_limits_for_a_traced_alpha(lowering, dtype):
+    x = np.array([-np.inf, -1, -1e-30, 0, 2], dtype)
+
+    def derivatives(x, alpha):
+        return jax.vmap(jax.value_and_grad(jaxact.celu, (0, 1)), (0, None))(x, alpha)
+
+    for zero in 0.0, -0.0:
+        y, (slope, by_alpha) = run(lowering, derivatives, x, np.array(zero, dtype))
+        assert_close((y, slope, by_alpha), (np.maximum(x, 0), x >= 0, -1.0 * (x < 0)), 0)
+    y, (slope, by_alpha) = run(lowering, derivatives, x[1:], np.array(np.inf, dtype))
+    assert_close((y, slope, by_alpha), (x[1:], np.ones(4), np.zeros(4)), 0)
+
+
+def test_celu_has_that_limit_however_it_is_reached():
+    x, alpha = np.float32([-1, -1]), np.float32([0, 1])
+    for celu in jaxact.celu, jaxact.accelerate(jax.nn.celu):
+        assert_close(jax.jit(celu)(x, alpha), np.array([0, np.expm1(-1)]))
+    with jaxact.implementation("inline"):
+        assert jax.jit(jaxact.celu)(-1.0, 0.0) == 0
+    assert jax.jit(jax.hessian(jaxact.celu))(-1.0, 0.0) == 0

@@ -72,3 +72,66 @@ def test_an_example_s_results_do_not_depend_on_the_others():
         alone = step(x[i : i + 1], KERNEL, dy[i : i + 1])
         np.testing.assert_array_equal(alone[0][0], y[i])
         np.testing.assert_array_equal(alone[1][0], dx[i])
+
+
+PIXEL_CNN = np.float32([[1, 1, 1], [1, 0, 0], [0, 0, 0]])[..., None, None]
+ONE_TAP, ONE_FILTER = np.ones((2, *KERNEL.shape), np.float32)
+ONE_TAP[1, 2, 70, 3] = ONE_FILTER[:, :, 70, 3] = 0
+
+
+def both_ways(transposed, x, kernel):
+    """The convolution, or the data gradient that equals it."""
+    if not transposed:
+        return np.asarray(jaxact.conv(x, kernel, padding=1))
+    flipped = kernel[::-1, ::-1].swapaxes(2, 3)
+    y = np.zeros((*x.shape[:-1], kernel.shape[-1]), np.float32)
+    return np.asarray(jax.vjp(lambda y: jaxact.conv(y, flipped, padding=1), y)[1](x)[0])
+
+
+# With one image the kernel is transformed on the way, and with five beforehand.
+each_path = pytest.mark.parametrize("transposed, batch", [(0, 1), (0, 5), (1, 1), (1, 5)])
+
+
+@each_path
+@pytest.mark.parametrize(
+    "mask, hidden, outputs",
+    [
+        (PIXEL_CNN, np.s_[:, 6:, 5:], np.s_[:, 6, :6]),
+        (PIXEL_CNN[::-1, ::-1], np.s_[:, :6], np.s_[:, 6:]),
+        (ONE_TAP, np.s_[:, 5, 5, 70], np.s_[:, 5, 4, 3]),
+        (ONE_FILTER, np.s_[..., 70], np.s_[..., 3]),
+    ],
+)
+def test_an_input_that_meets_only_zero_weights_has_no_effect(
+    mask, hidden, outputs, transposed, batch
+):
+    x, kernel = X[:batch].copy(), KERNEL * mask
+    before = both_ways(transposed, x, kernel)
+    np.testing.assert_allclose(
+        before, jaxact.conv(x, kernel, padding=1, precision="highest"), rtol=0, atol=2e-4
+    )
+    x[hidden] = 1e6
+    np.testing.assert_array_equal(both_ways(transposed, x, kernel)[outputs], before[outputs])
+
+
+@each_path
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("channels", [np.s_[:], np.s_[70]], ids=["all", "one"])
+def test_operands_of_one_sign_give_that_sign(channels, sign, transposed, batch):
+    rng, kernel = np.random.default_rng(0), KERNEL.copy()
+    x = (X[:batch] * (rng.random(X[:batch].shape) < 0.002)) ** 2
+    kernel[..., channels] = sign * kernel[..., channels] ** 16
+    assert np.all(sign * both_ways(transposed, x, kernel)[..., channels] >= 0)
+
+
+def test_dead_channels_keep_winograd_s_form():
+    kernel = KERNEL.copy()
+    kernel[:, :, :, 5] = 0
+    alive = np.arange(KERNEL.shape[-1]) != 5
+    pruned, whole = (both_ways(False, X, k) for k in (kernel, KERNEL))
+    np.testing.assert_array_equal(pruned[..., alive], whole[..., alive])
+
+
+def test_masked_weights_give_an_example_the_same_result_in_any_batch():
+    y = both_ways(False, X, KERNEL * PIXEL_CNN)
+    np.testing.assert_array_equal(both_ways(False, X[3:4], KERNEL * PIXEL_CNN), y[3:4])

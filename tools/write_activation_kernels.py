@@ -118,7 +118,7 @@ def select(test: Node, if_false: Node | str, if_true: Node | str) -> Node:
 
 
 def evaluate(jaxpr: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
-    known = dict(zip(jaxpr.jaxpr.invars, arguments, strict=True))
+    known = dict(zip(_compat.open_jaxpr(jaxpr).invars, arguments, strict=True))
 
     def read(atom: object) -> Value:
         return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
@@ -126,7 +126,7 @@ def evaluate(jaxpr: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
     for equation in jaxpr.eqns:
         results = apply(equation, list(map(read, equation.invars)))
         known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.jaxpr.outvars))
+    return list(map(read, _compat.open_jaxpr(jaxpr).outvars))
 
 
 def statements(result: Node) -> Iterator[str]:

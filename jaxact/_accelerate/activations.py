@@ -77,7 +77,9 @@ def may_follow(equation: JaxprEqn) -> bool:
     """Whether `following` is worth asking."""
     if equation.primitive in _ELEMENTARY:
         return equation.params["accuracy"] is None
-    return len(equation.invars) == 1 and _namesake(equation) is not None
+    # A call that has been differentiated also gives what its backward pass needs.
+    is_whole = len(equation.invars) == len(equation.outvars) == 1
+    return is_whole and _namesake(equation) is not None
 
 
 def following(equation: JaxprEqn) -> Following | None:
@@ -180,20 +182,21 @@ def _summary(fn: Callable[..., object], avals: Sequence[Any]) -> object:
     return types, jaxpr.effects, _terms(jaxpr, inputs)
 
 
-def _terms(jaxpr: ClosedJaxpr, inputs: Sequence[_Term]) -> list[_Term]:
+def _terms(body: ClosedJaxpr, inputs: Sequence[_Term]) -> list[_Term]:
     """The outputs in terms of the inputs, without the steps that `vmap` and `shard_map` add."""
-    terms = {variable: _Term(object(), False) for variable in jaxpr.jaxpr.constvars}
-    terms.update(zip(jaxpr.jaxpr.invars, inputs, strict=True))
+    jaxpr = _compat.open_jaxpr(body)
+    terms = {variable: _Term(object(), False) for variable in jaxpr.constvars}
+    terms.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> _Term:
         if not isinstance(atom, Literal):
             return terms[atom]
         return _Term(object(), False) if jnp.ndim(atom.val) else _Term(str(atom.val), True)
 
-    for equation in jaxpr.jaxpr.eqns:
+    for equation in jaxpr.eqns:
         results = _apply(equation, [read(atom) for atom in equation.invars])
         terms.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.jaxpr.outvars]
+    return [read(atom) for atom in jaxpr.outvars]
 
 
 def _apply(equation: JaxprEqn, operands: Sequence[_Term]) -> Sequence[_Term]:

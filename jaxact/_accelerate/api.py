@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
@@ -9,10 +10,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import find_top_trace
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxact import _compat
 from jaxact._accelerate import rewrite, state
+from jaxact._accelerate.closures import Closures
 from jaxact._accelerate.context import Choice, Context, read_choice, recording
 from jaxact._accelerate.state import keras, nnx
 from jaxact.lowering._core.setting import is_inline
@@ -38,8 +42,8 @@ def accelerate(
       fn: a model, a loss or a whole training step. It is traced on each call, so it must be
         traceable as under `jit`, but its arguments may be anything.
       only: one or several of the families `"activation"`, `"softmax"`, `"loss"`, `"attention"`,
-        `"dense"`, `"conv"`, `"pool"` and `"norm"`. By default all are swapped, except softmax and
-        norms on a GPU.
+        `"dense"`, `"conv"`, `"pool"` and `"norm"`. By default all are swapped, except that a GPU
+        keeps JAX's softmax, norms, attention, losses and overlapping average pools.
       skip: families to leave to JAX.
 
     Returns:
@@ -111,12 +115,16 @@ def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:
         leaves, tree = jax.tree.flatten(thunk())
         found = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         others = [None if i in found else leaf for i, leaf in enumerate(leaves)]
-        traced.append((tree, others, list(found)))
+        traced.append((tree, others, list(found), weakref.ref(find_top_trace(()))))
         return found
 
-    jaxpr = jax.make_jaxpr(tracers)()
-    ((tree, leaves, positions),) = traced
-    for i, value in zip(positions, rewrite.evaluate(jaxpr, context), strict=True):
+    closed = jax.make_jaxpr(tracers)()
+    ((tree, leaves, positions, trace),) = traced
+    jaxpr = _compat.open_jaxpr(closed)
+    if trace() is not None:  # Something still holds one of its tracers, and a rule may.
+        jaxpr = Closures(trace()).serving(jaxpr)
+    results = rewrite.evaluate(jaxpr, closed.consts, context)
+    for i, value in zip(positions, results[: len(positions)], strict=True):
         leaves[i] = value if isinstance(value, Array) else jnp.asarray(value)
     return jax.tree.unflatten(tree, leaves)
 

@@ -2,20 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
+from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
 from jaxact import _compat
 from jaxact.lowering._core import dispatch
 from jaxact.lowering._core.setting import chosen_at
 from jaxact.shapes._core.arguments import one_of
-from jaxact.shapes._core.sizes import Shape
+from jaxact.shapes._core.sizes import Shape, known_less
 
 Family: TypeAlias = Literal[
     "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm"
@@ -78,6 +79,8 @@ def default_platform() -> str:
 class Refusal(NamedTuple):
     family: Family
     reason: str
+    # Whether it holds for a swap of some equations, if not for all of the family.
+    covers: Callable[[Sequence[JaxprEqn]], bool] = lambda _: True
 
 
 class Choice(NamedTuple):
@@ -100,14 +103,41 @@ def read_choice(only: str | Iterable[str] | None, skip: str | Iterable[str] | No
 
 # Their error bounds cost further passes over memory, which `make gpu-estimate` counts.
 SLOWER_ON_GPU: tuple[Family, ...] = ("softmax", "norm")
+# No card has shown these to win, and there is no estimate for them.
+UNTIMED_ON_GPU: tuple[Family, ...] = ("attention", "loss")
+
+
+def _has_overlapping_sums(equations: Sequence[JaxprEqn]) -> bool:
+    """Whether they hold an average pool whose windows overlap, or its gradient."""
+    for equation in equations:
+        steps = [step.primitive for body in _compat.inner_jaxprs(equation) for step in body.eqns]
+        is_general = equation.primitive is primitives.reduce_window_p and steps == [lax.add_p]
+        if is_general or equation.primitive is primitives.reduce_window_sum_p:
+            strides = equation.params["window_strides"]
+            if equations[0].primitive is primitives.pad_p:  # A gradient has gaps for strides.
+                strides = [gap + 1 for *_, gap in equations[0].params["padding_config"]]
+            result: Any = equation.outvars[0].aval
+            axes = zip(equation.params["window_dimensions"], strides, result.shape, strict=True)
+            return any(known_less(stride, taps) and count != 1 for taps, stride, count in axes)
+    return False
+
+
+def _gpu_refusals() -> list[Refusal]:
+    unless = "so it is swapped only if only= lists its family"
+    slower = f"on a GPU jaxact's is slower, {unless}"
+    untimed = f"on a GPU jaxact's is not known to be faster, {unless}"
+    return [
+        *(Refusal(family, slower) for family in SLOWER_ON_GPU),
+        *(Refusal(family, untimed) for family in UNTIMED_ON_GPU),
+        Refusal("pool", f"its windows overlap, and {untimed}", _has_overlapping_sums),
+    ]
 
 
 def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
     if platform in dispatch.CPU:
         return []
     if platform in ("gpu", *dispatch.GPU):
-        reason = "on a GPU jaxact's is slower, so it is swapped only if only= lists its family"
-        return [] if choice.has_only else [Refusal(family, reason) for family in SLOWER_ON_GPU]
+        return [] if choice.has_only else _gpu_refusals()
     reason = f"jaxact has no form that is tuned for {platform}"
     return [Refusal("conv", reason), Refusal("pool", reason)]
 
@@ -121,8 +151,8 @@ _SCOPES = {
 def recording(refusals: Iterable[Refusal]) -> Iterator[None]:
     """Marks the equations that are traced in it, so that an outer `accelerate` leaves them too."""
     with contextlib.ExitStack() as stack:
-        for family, _ in refusals:
-            stack.enter_context(jax.named_scope(f"jaxact:skip:{family}"))
+        for refusal in refusals:
+            stack.enter_context(jax.named_scope(f"jaxact:skip:{refusal.family}"))
         yield
 
 
@@ -173,7 +203,8 @@ class Context(NamedTuple):
         if any(chosen_at(equation) == "inline" for equation in equations):
             return "the implementation is 'inline'"
         refusals = (*self.refusals, *(one for each in equations for one in _recorded(each)))
-        return next((reason for refused, reason in refusals if refused == family), None)
+        holding = (one for one in refusals if one.family == family and one.covers(equations))
+        return next((one.reason for one in holding), None)
 
     def leave(self, equation: JaxprEqn, reason: str, operator: str | None = None) -> None:
         """Tells `explain` that an equation stays JAX's."""

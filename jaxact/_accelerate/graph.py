@@ -51,6 +51,15 @@ def in_order(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
     return ordered
 
 
+def without_early_donations(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """A swap may read an operand later than the program did. No call before that may donate it."""
+    read_later, kept = set[Var](), []
+    for equation in reversed(equations):
+        kept.append(_compat.without_donating(equation, read_later))
+        read_later.update(read_by([equation]))
+    return kept[::-1]
+
+
 class Forward(NamedTuple):
     """A swap that could be made, and whose backward pass the program may hold too."""
 

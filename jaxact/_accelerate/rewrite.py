@@ -20,7 +20,7 @@ from jaxact import _compat
 from jaxact._accelerate import activations, fusions, rules, spelled
 from jaxact._accelerate.context import KEEPS_JAX_RULE, Context, Refusal
 from jaxact._accelerate.gradients import pullbacks
-from jaxact._accelerate.graph import Forward, Graph, live
+from jaxact._accelerate.graph import Forward, Graph, live, without_early_donations
 from jaxact._accelerate.stand_in import StandIn
 from jaxact._checkpoint import checkpoint_policy, saved_products
 from jaxact.lowering._core.setting import current_setting, use_setting
@@ -34,10 +34,10 @@ _NOT_ENTERED = (
 )
 
 
-def evaluate(jaxpr: ClosedJaxpr, context: Context) -> list[Array]:
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], context: Context) -> list[Array]:
     """The results of a jaxpr without arguments, computed with jaxact's operators."""
     with use_setting(current_setting()._replace(is_swap=True)):
-        return jax.core.eval_jaxpr(_mark(jaxpr.jaxpr, context), jaxpr.consts)
+        return jax.core.eval_jaxpr(_mark(jaxpr, context), consts)
 
 
 def _mark(jaxpr: Jaxpr, context: Context) -> Jaxpr:
@@ -51,9 +51,8 @@ def _mark(jaxpr: Jaxpr, context: Context) -> Jaxpr:
     for fusion in fusions.find(equations, Graph(equations, results, context), rules.FINDERS):
         replacements.update({id(equation): [] for equation in fusion.equations})
         replacements[id(fusion.place)] = [rules.fused(fusion, alone)]
-    marked: list[JaxprEqn] = []
-    for equation in equations:
-        marked += replacements[id(equation)] if id(equation) in replacements else [alone(equation)]
+    fused = [new for old in equations for new in replacements.get(id(old), [old])]
+    marked = list(map(alone, without_early_donations(fused)))
     changed = any(map(operator.is_not, marked, live(jaxpr.eqns, results)))
     return jaxpr.replace(eqns=marked) if changed else jaxpr
 
@@ -151,7 +150,8 @@ def _swapped(body: _Body, context: Context) -> Wrapped | None:
     """The function that evaluates a body with swaps, or None if it has none."""
     known = _swapped_bodies(context)
     if body not in known:
-        jaxpr, consts = (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
+        jaxpr = _compat.open_jaxpr(body)
+        consts = body.consts if isinstance(body, ClosedJaxpr) else ()
         marked = _mark(jaxpr, context)
         run = partial(jax.core.eval_jaxpr, marked, consts)
         known[body] = None if marked is jaxpr else jax.jit(run)
@@ -165,7 +165,7 @@ def _retrace(body: Any, context: Context) -> Any:
     if (run := _swapped(body, context)) is None:
         return body
     jaxpr = run.trace(*(variable.aval for variable in body.invars)).jaxpr
-    return jaxpr if isinstance(body, ClosedJaxpr) else jaxpr.jaxpr
+    return jaxpr if isinstance(body, ClosedJaxpr) else _compat.open_jaxpr(jaxpr)
 
 
 def _marked_later(shard_map: JaxprEqn, context: Context) -> Jaxpr:

@@ -41,7 +41,7 @@ def _opened(
 
 def _first_result(call: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
     def first(*operands: Array) -> Array:
-        return jax.core.eval_jaxpr(body.jaxpr, body.consts, *operands)[0]
+        return jax.core.eval_jaxpr(_compat.open_jaxpr(body), body.consts, *operands)[0]
 
     first.__name__ = call.params["name"]
     (narrow,) = jax.make_jaxpr(jax.jit(first))(*_compat.operand_avals(call)).eqns
@@ -61,7 +61,7 @@ def _equations_of(
     call: JaxprEqn, body: ClosedJaxpr, results: list[Var | None], constants: dict[int, Var]
 ) -> Iterator[JaxprEqn]:
     """A call's equations on the caller's variables, and on new ones for all between."""
-    jaxpr = body.jaxpr
+    jaxpr = _compat.open_jaxpr(body)
     names: dict[Var, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
     if body.consts:
         own = [Var(variable.aval) for variable in jaxpr.constvars]

@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
 
 from jaxact import _compat
+from jaxact._accelerate import activations
 
 _SUM = "sum"
 
@@ -22,6 +23,7 @@ class Numbering:
         self._numbers: dict[Expression, int] = {}
         self._operations: dict[Hashable, int] = {}
         self._constants: dict[int, np.ndarray] = {}
+        self._ruled: set[Expression] = set()  # The results of the program's `custom_jvp` calls.
 
     def unknown(self) -> int:
         """The number of a value that equals no other."""
@@ -34,16 +36,21 @@ class Numbering:
             known[atom] = self.unknown()
         return known[atom]
 
-    def add(self, equations: Iterable[JaxprEqn], known: dict[Var, int]) -> None:
-        """Enters the equations' results in `known`."""
+    def add(self, equations: Iterable[JaxprEqn], known: dict[Var, int], *, repeats: bool) -> None:
+        """Enters the equations' results in `known`.
+
+        With `repeats`, a `custom_jvp` call among them is one that the program makes too.
+        """
         for equation in equations:
             operands = [self.of_atom(atom, known) for atom in equation.invars]
-            known.update(zip(equation.outvars, self._results(equation, operands), strict=True))
+            results = self._results(equation, operands, repeats)
+            known.update(zip(equation.outvars, results, strict=True))
 
-    def of_call(self, body: ClosedJaxpr, operands: Sequence[int]) -> list[int]:
-        known = dict(zip(body.jaxpr.invars, operands, strict=True))
-        self.add(body.jaxpr.eqns, known)
-        return [self.of_atom(atom, known) for atom in body.jaxpr.outvars]
+    def of_call(self, body: ClosedJaxpr, operands: Sequence[int], *, repeats: bool) -> list[int]:
+        jaxpr = _compat.open_jaxpr(body)
+        known = dict(zip(jaxpr.invars, operands, strict=True))
+        self.add(jaxpr.eqns, known, repeats=repeats)
+        return [self.of_atom(atom, known) for atom in jaxpr.outvars]
 
     def terms(self, number: int) -> tuple[int, ...]:
         """The cotangents that a value is the sum of, or else just the value."""
@@ -72,11 +79,15 @@ class Numbering:
             found[number] = self._numbers.get(self._expression(operation, new))
         return found.get(number, number)
 
-    def _results(self, equation: JaxprEqn, operands: Sequence[int]) -> Sequence[int]:
+    def _results(self, equation: JaxprEqn, operands: Sequence[int], repeats: bool) -> Sequence[int]:
         if _compat.has_effects(equation):
             return [self.unknown() for _ in equation.outvars]
         if (body := _compat.call_body(equation)) is not None:
-            return self.of_call(body, operands)
+            if _compat.is_custom_jvp(equation):
+                return self._of_call_with_rule(body, operands, repeats)
+            # `calls.opened` keeps an activation's call beside the equations that were in it.
+            is_kept = activations.family_of(equation) is not None
+            return self.of_call(body, operands, repeats=repeats or is_kept)
         if equation.primitive is primitives.add_jaxvals_p:
             return [self._number(self._expression(_SUM, operands))]
         types = [_type_of(atom) for atom in equation.outvars]
@@ -96,6 +107,22 @@ class Numbering:
         except TypeError:  # A parameter cannot be hashed.
             return [self.unknown() for _ in types]
         return [self._number(self._expression((operation, i), operands)) for i in range(len(types))]
+
+    def _of_call_with_rule(
+        self, body: ClosedJaxpr, operands: Sequence[int], repeats: bool
+    ) -> list[int]:
+        """Equal numbers promise equal derivatives too, and rules cannot be compared.
+
+        So no other value of the program shares the number of a `custom_jvp`'s result.
+        """
+        operation = ("custom_jvp", _compat.open_jaxpr(body).debug_info.func_src_info)
+        values = self.of_call(body, operands, repeats=True)
+        results = [Expression(operation, (value, *operands)) for value in values]
+        if not repeats:
+            if not self._ruled.isdisjoint(results):
+                return [self.unknown() for _ in results]
+            self._ruled.update(results)
+        return list(map(self._number, results))
 
     def _of_constant(self, value: np.ndarray) -> int:
         number = self._number(Expression((value.dtype, value.shape, value.tobytes())))

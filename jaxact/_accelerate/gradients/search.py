@@ -38,7 +38,7 @@ class Program:
     def __init__(self, equations: Sequence[JaxprEqn], graph: Graph) -> None:
         self._graph, self._numbering = graph, Numbering()
         self._numbers: dict[Var, int] = {}
-        self._numbering.add(equations, self._numbers)
+        self._numbering.add(equations, self._numbers, repeats=False)
         self._claimed: set[Var] = set()
         self._atoms: dict[int, Any] = {}  # The earliest of each number.
         for equation in equations:
@@ -78,7 +78,7 @@ class Program:
         except NotImplementedError:  # Then the program cannot hold it either.
             return []
         operands, unknown = list(map(self._number, inputs)), numbering.unknown()
-        results = numbering.of_call(gradient, [unknown, *operands])
+        results = numbering.of_call(gradient, [unknown, *operands], repeats=True)
         parts = {y: set(numbering.parts([y], unknown)) for y in results}
         pairs = zip(indices, results, strict=True)
         wanted = {index: y for index, y in pairs if unknown in parts[y] - {y}}

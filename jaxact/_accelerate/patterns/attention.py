@@ -1,6 +1,7 @@
 """The pattern of attention."""
 
 import functools
+import math
 import operator
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from jaxact._accelerate.context import LeftToJax
 from jaxact._accelerate.patterns.axes import Labels
+from jaxact._accelerate.patterns.filled_attention import filled_attention
 from jaxact._accelerate.patterns.language import (
     Argument,
     Match,
@@ -19,9 +21,7 @@ from jaxact._accelerate.patterns.language import (
     size_of,
 )
 from jaxact._accelerate.patterns.softmaxes import softmax
-from jaxact.lowering._attention.operands import sees_a_key
 from jaxact.lowering._core.arrays import widen
-from jaxact.primitives._attention.functions import dot_product_attention
 from jaxact.shapes._core.sizes import is_static
 
 _WIDTH, _KEYS = 2, 5
@@ -106,6 +106,14 @@ class _Heads:
     def scores(self) -> list[Labels]:
         return [*self.batch, self.heads, self.queries, self.keys]
 
+    @property
+    def layouts(self) -> dict[str, list[Labels]]:
+        return {
+            "query": [*self.batch, self.queries, self.heads, self.width],
+            "key": [*self.batch, self.keys, self.key_heads, self.width],
+            "value": [*self.batch, self.keys, self.key_heads, self.value_width],
+        }
+
 
 def _swap(match: Match) -> Swap:
     operands = match.operands
@@ -125,6 +133,9 @@ def _swap(match: Match) -> Swap:
         highest = max(_HIGHEST_FILL, float(jnp.finfo(fill.dtype).min) / 2)
         if fill.constant is None or not fill.constant <= highest:
             raise LeftToJax(f"masked scores are not set to a constant of {highest:.0e} or less")
+    # The source writes its scores out, so that much memory is there to be spent.
+    for name, axes in heads.layouts.items():
+        operands[name].check_spanning(axes, room=math.prod(map(size_of, heads.scores)))
 
     def run(read: Read) -> list[Array]:
         return [_attend(match, heads, precision, read)]
@@ -136,41 +147,23 @@ def _swap(match: Match) -> Swap:
 def _attend(match: Match, heads: _Heads, precision: lax.Precision, read: Read) -> Array:
     operands, dtype = match.operands, match.widest_type("query", "key", "value")
     query, key, value = (
-        operands[name].spanning(read, [*heads.batch, *axes], dtype)
-        for name, axes in (
-            ("query", (heads.queries, heads.heads, heads.width)),
-            ("key", (heads.keys, heads.key_heads, heads.width)),
-            ("value", (heads.keys, heads.key_heads, heads.value_width)),
-        )
+        operands[name].spanning(read, axes, dtype) for name, axes in heads.layouts.items()
     )
-    attend = functools.partial(
-        dot_product_attention, query, key, value, scale=_scale(match, read), precision=precision
-    )
-    mask = _mask(match, heads, read)
-    bias = operands["bias"].within(read, heads.scores) if "bias" in operands else None
-    fill = operands["fill"].source if "fill" in operands else -np.inf
-    if bias is None:
-        y = attend(mask=mask)
-    else:  # The source gives masked keys a weight if the bias puts all others lower still.
-        bias = widen(bias.astype(operands["bias"].dtype))
-        bias = bias if mask is None else jnp.where(mask, bias, float(fill))
-        y = _unless_empty(attend(bias), bias != -np.inf, np.nan)
-    if mask is None:
-        return y
-    mean = jnp.repeat(value.mean(-3, keepdims=True), size_of(heads.group), -2)
-    return _unless_empty(y, mask, np.nan if fill == -np.inf else mean)
-
-
-def _unless_empty(y: Array, allowed: Array, otherwise: Array | float) -> Array:
-    """Keeps the source's result for a query with no key, where jaxact's is 0."""
-    return jnp.where(sees_a_key(allowed), y, otherwise)
+    bias = None
+    if (added := operands.get("bias")) is not None:
+        bias = added.within(read, heads.scores).astype(added.dtype)
+    fill = float(operands["fill"].source) if "fill" in operands else -np.inf
+    scale, mask = _scale(match, read), _mask(match, heads, read)
+    return filled_attention(query, key, value, bias, mask, fill, scale, precision)
 
 
 def _scale(match: Match, read: Read) -> float | Array:
     factor = match.operands.get("scale") or match.operands.get("divisor")
     if factor is None:
         return 1.0
-    value = factor.within(read, []) if factor.constant is None else factor.constant
+    value: float | Array | None = factor.constant
+    if value is None:
+        value = widen(factor.within(read, []).astype(factor.dtype))
     return value if "scale" in match.operands else 1 / value
 
 

@@ -13,11 +13,15 @@ from jax import Array
 from jax.extend.core import Primitive, Var
 from jax.typing import DTypeLike
 
-from jaxact._accelerate.context import Family
+from jaxact import _compat
+from jaxact._accelerate.context import Family, LeftToJax
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.nodes import Node, Scope
 from jaxact.lowering._activations.epilogue import Following
-from jaxact.shapes._core.sizes import Dim, Shape
+from jaxact.shapes._core.sizes import Dim, Shape, is_static
+
+# A copy of so few stays in the L1 cache, and is worth the accuracy of a swap.
+_FEW_VALUES = 2**12
 
 EITHER, SHARED = Primitive("either"), Primitive("shared")
 EITHER.def_abstract_eval(lambda first, *_: first)
@@ -55,7 +59,9 @@ class Operand(NamedTuple):
 
     def value(self, read: "Read") -> Array:
         """Its entries are in the order of `atoms`."""
-        return read(self.source) if isinstance(self.source, Var) else jnp.asarray(self.source)
+        x = read(self.source) if isinstance(self.source, Var) else jnp.asarray(self.source)
+        # The casts between integers that the matcher has skipped may wrap round.
+        return x.astype(self.dtype) if jnp.issubdtype(self.dtype, jnp.integer) else x
 
     def within(self, read: "Read", axes: Sequence[Labels]) -> Array:
         """Its value, with an axis for each group of atoms. That has size 1 if it lacks them all."""
@@ -66,6 +72,14 @@ class Operand(NamedTuple):
     def spanning(self, read: "Read", axes: Sequence[Labels], dtype: DTypeLike) -> Array:
         """The same at full size."""
         return jnp.broadcast_to(self.within(read, axes).astype(dtype), tuple(map(size_of, axes)))
+
+    def check_spanning(self, axes: Sequence[Labels], room: Dim = 0) -> None:
+        """Refuses a swap in which `spanning` would broadcast it to over `room` entries."""
+        size = size_of(atom for group in axes for atom in group)
+        if size == size_of(self.atoms):
+            return
+        if not is_static(size, room) or size > max(room, _FEW_VALUES):
+            raise LeftToJax("an operand is broadcast, and would have to be written out in full")
 
 
 def rearranged(x: Array, atoms: Labels, wanted: Labels, shape: Shape) -> Array:
@@ -90,10 +104,11 @@ class Match(NamedTuple):
     precisions: Sequence[Any]  # Of the products.
 
     def widest_type(self, *names: str) -> np.dtype:
-        """One that holds the result and these operands."""
+        """A float type that holds the result and these operands. A product's may be integers."""
         dtypes = {self.dtype, *(self.operands[name].source_type for name in names)}
-        widest = max(dtypes, key=lambda dtype: dtype.itemsize)
-        return np.dtype(np.float32) if len(dtypes) > 1 and widest.itemsize < 4 else widest
+        if len(dtypes) == 1:
+            return self.dtype
+        return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
 Read: TypeAlias = Callable[[Var], Array]
@@ -139,6 +154,6 @@ class Pattern:
         """The result, and the arguments' names."""
         types = [jax.ShapeDtypeStruct(a.shape, a.dtype or dtype) for a in self.arguments.values()]
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            jaxpr = jax.make_jaxpr(self._function)(*types).jaxpr
+            jaxpr = _compat.open_jaxpr(jax.make_jaxpr(self._function)(*types))
         names = dict(zip(jaxpr.invars, self.arguments, strict=True))
         return Node(jaxpr.outvars[0], Scope(jaxpr.eqns, {})), names

@@ -65,9 +65,10 @@ class Scope:
             # Any other derivative rule is its author's to keep.
             is_plain = call.primitive is primitives.jit_p or _compat.is_softmax_or_logsumexp(call)
             if body is not None and is_plain and len(call.outvars) == 1 and not call.effects:
-                pairs = zip(body.jaxpr.invars, call.invars, strict=True)
-                inner = Scope(body.jaxpr.eqns, {v: Node(atom, self) for v, atom in pairs})
-                result = Node(body.jaxpr.outvars[0], inner)
+                jaxpr = _compat.open_jaxpr(body)
+                pairs = zip(jaxpr.invars, call.invars, strict=True)
+                inner = Scope(jaxpr.eqns, {v: Node(atom, self) for v, atom in pairs})
+                result = Node(jaxpr.outvars[0], inner)
             self._calls[id(call)] = result
         return self._calls[id(call)]
 

@@ -118,6 +118,9 @@ class _Norm:
             i - len(axes) for i, atom in enumerate(self._order) if atom in self._reduced
         )
         spanned = [(atom,) if atom in self._reduced | self._varying else () for atom in self._order]
+        # The parameters of a layer are a row long. Those that differ between rows may not grow.
+        for vector in filter(None, self._vectors):
+            vector.check_spanning(spanned, room=size_of(self._reduced))
 
         def run(read: Read) -> list[Array]:
             x = self._x(read, axes)

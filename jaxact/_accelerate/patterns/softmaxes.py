@@ -19,6 +19,7 @@ from jaxact._accelerate.patterns.language import (
     either,
     size_of,
 )
+from jaxact.lowering._softmax.losses import names_a_class
 from jaxact.primitives._softmax import functions, loss_functions
 from jaxact.shapes._core.dtypes import accumulator_type
 
@@ -41,12 +42,20 @@ def _logsumexp(x: Array, where: Array) -> Array:
     return either(jax.nn.logsumexp(x), jax.nn.logsumexp(x, where=where))
 
 
-def _class_loss(x: Array, label: Array, count: Array) -> Array:
-    def pick(row: Array) -> Array:
-        index = either(lax.select(label < 0, label + count, label), label)
-        return row.at[index].get(mode="fill", wrap_negative_indices=False)
+def _pick(row: Array, label: Array, count: Array) -> Array:
+    index = either(lax.select(label < 0, label + count, label), label)
+    return row.at[index].get(mode="fill", wrap_negative_indices=False)
 
-    return either(jax.nn.logsumexp(x) - pick(x), -pick(jax.nn.log_softmax(x)))
+
+# Both give NaN for a label that is out of range, but only the first then has a gradient.
+
+
+def _picked_logit(x: Array, label: Array, count: Array) -> Array:
+    return jax.nn.logsumexp(x) - _pick(x, label, count)
+
+
+def _picked_log_probability(x: Array, label: Array, count: Array) -> Array:
+    return -_pick(jax.nn.log_softmax(x), label, count)
 
 
 def _probability_loss(x: Array, labels: Array, where: Array) -> Array:
@@ -64,6 +73,7 @@ def _in_order(match: Match) -> Labels:
 def _swap_along_axes(fn: Callable[..., Array], reduces: bool, match: Match) -> Swap:
     order, classes = _in_order(match), match.reduced[_CLASSES]
     axes, mask = [(atom,) for atom in order], match.operands.get("where")
+    match.operands["x"].check_spanning(axes)
 
     def run(read: Read) -> list[Array]:
         x = match.operands["x"].spanning(read, axes, match.widest_type("x"))
@@ -73,7 +83,7 @@ def _swap_along_axes(fn: Callable[..., Array], reduces: bool, match: Match) -> S
     return Swap(run, [tuple(atom for atom in order if not reduces or atom not in classes)])
 
 
-def _swap_loss(match: Match) -> Swap:
+def _swap_loss(match: Match, *, stops_bad_labels: bool = False) -> Swap:
     operands, order = match.operands, _in_order(match)
     classes = tuple(atom for atom in order if atom in match.reduced[_CLASSES])
     if "count" in operands and operands["count"].constant != size_of(classes):
@@ -81,6 +91,9 @@ def _swap_loss(match: Match) -> Swap:
     rows = [(atom,) for atom in order if atom not in classes]
     axis = order.index(classes[0]) if classes else len(rows)
     axes = [*rows[:axis], classes, *rows[axis:]]
+    for name in ("x", "labels"):
+        if name in operands:
+            operands[name].check_spanning(axes)
     # Half-precision logits go in as they are, even if the program widens them first.
     dtype = operands["x"].source_type
     if accumulator_type(dtype).itemsize < match.dtype.itemsize:
@@ -95,7 +108,10 @@ def _swap_loss(match: Match) -> Swap:
             labels = operands["labels"].spanning(read, axes, operands["labels"].source_type)
         where = operands["where"].within(read, axes) if "where" in operands else None
         x = operands["x"].spanning(read, axes, dtype)
-        return [loss_functions.cross_entropy(x, labels, axis=axis, where=where)]
+        loss = loss_functions.cross_entropy(x, labels, axis=axis, where=where)
+        if stops_bad_labels:
+            loss = jnp.where(names_a_class(labels, x, axis), loss, np.nan)
+        return [loss]
 
     return Swap(run, [tuple(atom for (atom,) in rows)])
 
@@ -106,7 +122,10 @@ _pattern = partial(
 )
 
 PATTERNS = [
-    _pattern("cross_entropy", "loss", _class_loss, _swap_loss),
+    _pattern("cross_entropy", "loss", _picked_logit, _swap_loss),
+    _pattern(
+        "cross_entropy", "loss", _picked_log_probability, partial(_swap_loss, stops_bad_labels=True)
+    ),
     _pattern("cross_entropy", "loss", _probability_loss, _swap_loss),
     _pattern(
         "logsumexp", "loss", _logsumexp, partial(_swap_along_axes, loss_functions.logsumexp, True)

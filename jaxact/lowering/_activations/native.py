@@ -1,19 +1,19 @@
 """An activation and its first derivative through the kernels that src/formulas.cc defines."""
 
 import math
-import os
 import zlib
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
 from jaxact.lowering._activations.declaration import Activation, Length
+from jaxact.lowering._core import machine
 from jaxact.lowering._core.dispatch import Candidate, Target
 from jaxact.lowering._native import library
 from jaxact.lowering._native.call import (
-    call_kernel,
+    call_elementwise,
     is_bfloat16,
     native_candidate,
     unsupported_type,
@@ -40,15 +40,8 @@ def loop_number(activation: Activation, options: Mapping[str, object]) -> int:
 
 def _run(activation: Activation, *operands: Array, order: int = 0, **options: object) -> Array:
     """The value from `(x,)`, or the gradient from `(dy, x)`."""
-    x = operands[-1]
-    (y,) = call_kernel(
-        kernel_name(activation, options) + "_grad" * order,
-        operands,
-        [ShapeDtypeStruct(x.shape, x.dtype)],
-        count=x.size,
-        bfloat16=is_bfloat16(x),
-    )
-    return y
+    x, name = operands[-1], kernel_name(activation, options) + "_grad" * order
+    return call_elementwise(name, operands, count=x.size, bfloat16=is_bfloat16(x))
 
 
 def unsupported_isa() -> str | None:
@@ -69,7 +62,7 @@ def _declines(target: Target, *operands: Shaped, order: int = 0, **_: object) ->
 def _splits_rows_unevenly(shape: Shape) -> bool:
     """Whether XLA's threads get unequal parts of a row, for which it has no vectorised loop."""
     *rows, length = [size for size in shape if size > 1] or [1]
-    parts = math.ceil((os.cpu_count() or 1) / math.prod(rows))
+    parts = math.ceil(machine.cores() / math.prod(rows))
     return length >= _LEAST_SPLIT_LENGTH and length % parts != 0
 
 

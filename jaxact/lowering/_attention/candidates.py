@@ -72,6 +72,22 @@ def _gradient_of(fn: Callable[..., Array]) -> Formula:
     return gradient
 
 
+def _cudnn(otherwise: Callable[..., Array], *operands: Array, options: Options) -> Array:
+    def branch(fn: Callable[..., Array]) -> Callable[[], list[Array]]:
+        return lambda: [fn(*operands, options=options)]
+
+    return cudnn.if_finite(operands[:3], branch(cudnn.attention), branch(otherwise))[0]
+
+
+def _cudnn_gradient(
+    otherwise: Callable[..., Array], dy: Array, *arrays: Array, **params: Any
+) -> list[Array]:
+    def branch(fn: Callable[..., Array]) -> Callable[[], Any]:
+        return partial(_gradient_of(fn), dy, *arrays, **params)
+
+    return cudnn.if_finite(arrays[:3], branch(cudnn.attention), branch(otherwise))
+
+
 def _about_gradient(question: Declines) -> Declines:
     def ask(target: Target, dy: Shaped, *arrays: Shaped, **params: Any) -> str | None:
         return question(target, *arrays[: -len(SAVED)], **params)
@@ -81,7 +97,7 @@ def _about_gradient(question: Declines) -> Declines:
 
 def value(softmax: Softmax) -> list[Candidate]:
     large = partial(_on_gpu, softmax)
-    fused = _value_of(partial(cudnn.attention, large), softmax)
+    fused = _value_of(partial(_cudnn, large), softmax)
     return [
         native.DECODE,
         native.VALUE,
@@ -96,7 +112,7 @@ def tangent(softmax: Softmax) -> list[Candidate]:
 
 def gradient(softmax: Softmax) -> list[Candidate]:
     large = partial(_on_gpu, softmax)
-    fused = _gradient_of(partial(cudnn.attention, large))
+    fused = partial(_cudnn_gradient, large)
     declines, loses = _about_gradient(cudnn.declines), _about_gradient(cudnn.loses)
     return [
         native.GRADIENT,

@@ -4,7 +4,7 @@ That kernel lets a masked NaN through, and gives a query with no key the mean of
 runs only if all operands turn out to be finite, and such queries are then set to zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -21,6 +21,9 @@ from jaxact.shapes._core.sizes import is_static
 
 # Testing the operands makes the host wait for the card, which takes as long as moving this many.
 _LEAST_SCORES = 2**22
+# Compute capabilities. JAX's own checks admit cards and widths that cuDNN then refuses.
+_AMPERE, _HOPPER = 8, 9
+_WIDEST_HEAD_BUT_ON_HOPPER = 128
 
 fused_kernel = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
@@ -32,14 +35,16 @@ def _with_one_batch_axis(a: Array, x: Operands) -> Array:
     return a.reshape(-1, *a.shape[-3:])
 
 
-def _fused(*operands: Array, options: Options) -> Array:
+def attention(*operands: Array, options: Options) -> Array:
     x = Operands(*operands)
     query, key, value = (_with_one_batch_axis(a, x) for a in (x.query, x.key, x.value))
     allowed = allowed_pairs(x, options)
     # The kernel applies a causal window itself. All else that rules pairs out becomes its mask.
     is_causal = options.right == 0 and query.shape[1] == key.shape[1] and (options.left or 0) >= 0
     others = allowed_pairs(x, options._replace(left=None, right=None)) if is_causal else allowed
-    if others is not None:
+    if others is not None and allowed is not None:
+        # On Hopper, a row that is masked whole can put NaN in the query's gradient.
+        others |= ~allowed.any(-1, keepdims=True)
         whole = jnp.broadcast_to(others, (*others.shape[:-2], query.shape[1], key.shape[1]))
         others = _with_one_batch_axis(whole, x)
     y = fused_kernel(
@@ -54,12 +59,17 @@ def _fused(*operands: Array, options: Options) -> Array:
     return y if others is None or allowed is None else jnp.where(sees_a_key(allowed), y, 0)
 
 
-def attention(otherwise: Callable[..., Array], *operands: Array, options: Options) -> Array:
-    """`otherwise` takes the same arguments, and serves operands that are not finite."""
-    x = Operands(*operands)
-    finite = jnp.stack([jnp.isfinite(a).all() for a in (x.query, x.key, x.value)]).all()
-    branches = (partial(fn, options=options) for fn in (_fused, otherwise))
-    return lax.cond(finite, *map(jax.checkpoint, branches), *operands)
+def if_finite(
+    heads: Sequence[Array], fused: Callable[[], list[Array]], otherwise: Callable[[], list[Array]]
+) -> list[Array]:
+    """`fused()` if the queries, keys and values in `heads` are all finite."""
+    return lax.cond(jnp.stack([jnp.isfinite(x).all() for x in heads]).all(), fused, otherwise)
+
+
+def _generations() -> set[int]:
+    """The major compute capabilities of this machine's cards."""
+    cards = (device for device in jax.local_devices() if device.platform == "gpu")
+    return {int(card.compute_capability.partition(".")[0]) for card in cards}
 
 
 def declines(target: Target, *operands: Shaped, options: Options, **_: object) -> str | None:
@@ -76,10 +86,15 @@ def declines(target: Target, *operands: Shaped, options: Options, **_: object) -
         return "the call is exported, sharded automatically or mapped"
     if not is_static(*query.shape, *key.shape):
         return "a size is symbolic"
+    generations = _generations()
+    if any(generation < _AMPERE for generation in generations):
+        return "cuDNN's attention needs an Ampere card or a later one"
+    if query.shape[-1] > _WIDEST_HEAD_BUT_ON_HOPPER and generations != {_HOPPER}:
+        return "only on Hopper does every cuDNN have gradients for such wide heads"
     structs = [ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
 
     def pullback(*arrays: Array) -> object:
-        y, back = jax.vjp(lambda *x: _fused(*x, *arrays[3:], options=options), *arrays[:3])
+        y, back = jax.vjp(lambda *x: attention(*x, *arrays[3:], options=options), *arrays[:3])
         return back(y)
 
     try:

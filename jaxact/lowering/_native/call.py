@@ -3,10 +3,9 @@
 import functools
 import math
 import operator
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jax.typing import DTypeLike
 
+from jaxact import _compat
+from jaxact.lowering._core import machine
 from jaxact.lowering._core.dispatch import (
     CPU,
     Candidate,
@@ -64,6 +65,11 @@ def _why_missing() -> str | None:
     return library.status().problem
 
 
+class _Kernel(NamedTuple):
+    name: str
+    is_elementwise: bool = False
+
+
 def call_kernel(
     kernel: str,
     operands: Sequence[Array],
@@ -71,11 +77,17 @@ def call_kernel(
     **attributes: Attribute,
 ) -> list[Array]:
     """Calls the C++ kernel of that name, which must read exactly these attributes."""
-    return _mappable(kernel, results, attributes)(*operands)
+    return _mappable(_Kernel(kernel), results, attributes)(*operands)
+
+
+def call_elementwise(kernel: str, operands: Sequence[Array], **attributes: Attribute) -> Array:
+    """The same for a kernel whose one result is like its first operand, and may overwrite that."""
+    result = ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
+    return _mappable(_Kernel(kernel, is_elementwise=True), [result], attributes)(*operands)[0]
 
 
 def _mappable(
-    kernel: str,
+    kernel: _Kernel,
     results: Sequence[ShapeDtypeStruct],
     attributes: Mapping[str, Attribute],
     mapped: Sequence[bool] = (),
@@ -118,18 +130,20 @@ def _merge_examples(examples: tuple[int, int], x: Array, outer: bool, inner: boo
 
 
 def _call(
-    kernel: str,
+    kernel: _Kernel,
     operands: Sequence[Array],
     results: Sequence[ShapeDtypeStruct],
     attributes: Mapping[str, Attribute],
 ) -> list[Array]:
     loaded = library.loaded()
-    scratch_bytes = loaded.scratch_bytes(kernel, _encoded(attributes), threads=os.cpu_count() or 1)
+    scratch_bytes = loaded.scratch_bytes(kernel.name, _encoded(attributes), threads=machine.cores())
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
-    squeezed = [jax.eval_shape(_squeeze, result) for result in results]
+    # The reshapes would cost an elementwise kernel more copies than they spare it.
+    squeeze = (lambda x: x) if kernel.is_elementwise else _squeeze
+    squeezed = [jax.eval_shape(squeeze, result) for result in results]
     outputs = _custom_call(lowered_primitive.get()).bind(
-        *map(_squeeze, operands),
+        *map(squeeze, operands),
         kernel=kernel,
         results=tuple(ShapeDtypeStruct(y.shape, y.dtype) for y in (*squeezed, *scratch)),
         attributes=_Attributes(attributes),
@@ -161,9 +175,18 @@ def _custom_call(name: str) -> Primitive:
     def types(*operands: ShapedArray, results: Sequence[ShapeDtypeStruct], **_: object) -> object:
         return [ShapedArray(y.shape, y.dtype) for y in results]
 
-    def lower(ctx: Any, *values: Any, kernel: str, attributes: _Attributes, **_: object) -> Any:
-        given = {"kernel": kernel, "digest": library.source_digest(), **_encoded(attributes)}
-        return jax.ffi.ffi_lowering(f"jaxact_{kernel}")(ctx, *values, **given)
+    def lower(ctx: Any, *values: Any, kernel: _Kernel, attributes: _Attributes, **_: object) -> Any:
+        given = {"kernel": kernel.name, "digest": library.source_digest(), **_encoded(attributes)}
+        # XLA takes an alias as an order, and first copies an operand that it may not overwrite.
+        in_place = (
+            kernel.is_elementwise
+            and ctx.avals_in[0].shape == ctx.avals_out[0].shape
+            and _compat.donates_buffer_like(ctx, values[0])
+        )
+        call = jax.ffi.ffi_lowering(
+            f"jaxact_{kernel.name}", operand_output_aliases={0: 0} if in_place else {}
+        )
+        return call(ctx, *values, **given)
 
     primitive = Primitive(name)
     primitive.multiple_results = True

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jaxlib
 import numpy as np
 
 from jaxact.shapes._core.arguments import one_of
@@ -24,6 +25,10 @@ _FOLDER = Path(__file__).parent
 _NOT_BUILT = (
     "the C++ kernels were not built when jaxact was installed (they need GCC or Clang as the "
     "compiler, and `pip install --verbose` shows why their build fails)"
+)
+_OTHER_FFI = (
+    f"jaxlib {jaxlib.__version__} does not take kernels that were built for this version of XLA's "
+    "FFI. Install a newer jaxact, or build this one again with `pip install --no-build-isolation`"
 )
 
 
@@ -71,7 +76,10 @@ class Library:
         jax.devices("cpu")
         for name in self.kernels:
             handler = jax.ffi.pycapsule(self._dll.jaxact_handler)
-            jax.ffi.register_ffi_target(f"jaxact_{name}", handler, platform="cpu")
+            try:
+                jax.ffi.register_ffi_target(f"jaxact_{name}", handler, platform="cpu")
+            except jax.errors.JaxRuntimeError as error:
+                raise RuntimeError(f"{str(error).rstrip('.')}. {_OTHER_FFI}") from error
 
     def scratch_bytes(self, kernel: str, attributes: Attributes, threads: int) -> int:
         """The size of a call's scratch space."""

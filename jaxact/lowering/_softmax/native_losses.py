@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -17,7 +18,7 @@ from jaxact.lowering._native.call import (
 from jaxact.lowering._softmax.losses import masked
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import INT32_MAX
-from jaxact.shapes._softmax import is_class
+from jaxact.shapes._softmax import NO_CLASS, is_class
 
 
 def _rows(x: Array, first_axis: int) -> dict[str, int]:
@@ -62,7 +63,8 @@ def _kernel_and_operands(
 ) -> tuple[str, list[Array]]:
     logits = masked(logits, where, -np.inf)
     if is_class(labels):
-        return "class_loss", [logits, labels.astype(np.int32)]
+        # A wider label that names no class must not wrap round to one.
+        return "class_loss", [logits, jnp.clip(labels, NO_CLASS, INT32_MAX).astype(np.int32)]
     return "probability_loss", [logits, masked(labels.astype(np.float32), where, 0)]
 
 

@@ -1,5 +1,9 @@
 """elu, selu and celu. At 0 their derivatives are those of the left side."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,8 +140,18 @@ def selu(x: Operand) -> Array:
     return _SELU(x)
 
 
+def _quotient(x: Array, alpha: float | Array) -> tuple[Array, float | Array]:
+    """The two sides of `x / alpha`. For an alpha of 0, a pair with the same limit of its exp."""
+    if not isinstance(alpha, Array):
+        return x, alpha
+    return jnp.where((alpha == 0) & (x < 0), -vanishing_point(x), x), jnp.where(
+        alpha == 0, 1.0, alpha
+    )
+
+
 def _celu_exp(x: Array, alpha: float | Array) -> Exp:
     """exp(min(x, 0) / alpha), which grows instead if alpha is negative."""
+    x, alpha = _quotient(x, alpha)
     # Clamping before the division keeps inf out of the derivative along alpha.
     left = clamp(x, -vanishing_point(x) * jnp.abs(alpha), 0)
     return exp(at_most(divide_by_parameter(left, alpha), overflow_point(x)))
@@ -150,17 +164,40 @@ def _celu(x: Array, alpha: float | Array) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.where(e.power > 2, e.value - 1, bounded.minus_one))
 
 
+def _celu_curvature(x: Array, alpha: float | Array) -> Array:
+    width = jnp.where(x == 0, alpha, _quotient(x, alpha)[1])
+    return jnp.where(x > 0, 0, _celu_exp(x, alpha).value / width)
+
+
+def _inline_celu(x: Array, alpha: float | Array) -> Array:
+    x, width = _quotient(x, alpha)
+    return inline.elu(x, alpha, width)
+
+
+def _half_celu(x: Array, alpha: float | Array) -> Array:
+    return jnp.where(x > 0, x, alpha * half.expm1(operator.truediv(*_quotient(x, alpha))))
+
+
+def _half_celu_slope(x: Array, alpha: float | Array) -> Array:
+    return jnp.where(x > 0, 1, jnp.exp(operator.truediv(*_quotient(x, alpha))))
+
+
+def _or_identity(celu: Callable[..., Array], x: Array, alpha: float | Array) -> Array:
+    """With its limit for an infinite alpha, where the formula has inf * 0."""
+    if not isinstance(alpha, Array):
+        return celu(x, alpha)
+    is_infinite = jnp.abs(alpha) == np.inf
+    return jnp.where(is_infinite, x, celu(x, jnp.where(is_infinite, 1.0, alpha)))
+
+
 _CELU = Elementwise(
     Activation(
         "celu",
-        value=_celu,
+        value=partial(_or_identity, _celu),
         slope=lambda x, alpha: jnp.where(x > 0, 1, _celu_exp(x, alpha).value),
-        curvature=lambda x, alpha: jnp.where(x > 0, 0, _celu_exp(x, alpha).value / alpha),
-        inline=lambda x, alpha: inline.elu(x, alpha, alpha),
-        gpu_half=Formulas(
-            lambda x, alpha: jnp.where(x > 0, x, alpha * half.expm1(x / alpha)),
-            lambda x, alpha: jnp.where(x > 0, 1, jnp.exp(x / alpha)),
-        ),
+        curvature=_celu_curvature,
+        inline=partial(_or_identity, _inline_celu),
+        gpu_half=Formulas(partial(_or_identity, _half_celu), _half_celu_slope),
         parameter=Parameter("alpha", 1.0),
         keeps_zero=True,
         native=True,
@@ -185,7 +222,7 @@ def celu(x: Operand, alpha: Operand = 1.0) -> Array:
     Args:
       x: a real array.
       alpha: the scale of the negative side. An array broadcasts against `x` and has a gradient. A
-        traced 0 gives NaN.
+        traced 0 gives the limit from above, which is `max(x, 0)`.
 
     Returns:
       An array of the broadcast shape.

@@ -56,6 +56,7 @@ class Elementwise:
             batched=(0,),
             inline=partial(portable.inline, activation),
             splits=all_axes,
+            only_selects=activation.limits is not None,
         )
         self._gradient = define(
             f"{self._name}_grad",

@@ -191,4 +191,6 @@ class Computed:
             lower = mlir.lower_fun(avals.ignoring_explicit_axes(compute, results))
         else:
             lower = mlir.lower_fun(plan.shards.map(compute, self._forms.merge and merge))
+        if platform == "cuda":
+            ctx = _compat.with_known_device(ctx)
         return lower(ctx.replace(avals_in=list(map(_compat.unvarying, operands))), *values)

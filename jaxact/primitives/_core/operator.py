@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxact import _compat
 from jaxact.lowering._core import dispatch
 from jaxact.lowering._core.dispatch import Candidate, Formula
 from jaxact.lowering._core.setting import (
@@ -55,6 +56,7 @@ def define(
     inline: Formula | None = None,
     splits: SplitRule | None = None,
     merge: Merge | None = None,
+    only_selects: bool = False,
 ) -> "Operator":
     """Builds the primitive `jaxact_<name>`.
 
@@ -70,6 +72,7 @@ def define(
         JAX's own derivatives of it must be right.
       splits: gives the axes along which a kernel may run on each device's shard.
       merge: joins the devices' results along such an axis that a result lacks, if not by a sum.
+      only_selects: whether it does no arithmetic, so that `checkify` lets a NaN pass through it.
     """
     forms = Forms(candidates, inline or candidates[-1].run, splits, merge)
     operator = Operator(name, shape_rule, forms, jvp, transpose, batched, multiple_results)
@@ -84,6 +87,8 @@ def define(
         ad.primitive_transposes[primitive] = operator._transpose
     for platform in (None, *dispatch.CPU, *dispatch.GPU):
         mlir.register_lowering(primitive, partial(operator._lower, platform), platform=platform)
+    if not only_selects:
+        _compat.add_checks(primitive)
     OPERATORS[primitive] = operator
     return operator
 

@@ -65,7 +65,7 @@ class Lowered(NamedTuple):
             )
 
 
-def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:
+def uses_in(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> Iterator[Use]:
     """Each use at any depth, in program order."""
     for equation in jaxpr.eqns:
         if operator := OPERATORS.get(equation.primitive):
@@ -77,7 +77,7 @@ def uses_in(jaxpr: core.Jaxpr) -> Iterator[Use]:
 
 
 def lowerings_in(
-    jaxpr: core.Jaxpr, platform: str, *, partitioned: bool = False, exported: bool = False
+    jaxpr: core.ClosedJaxpr, platform: str, *, partitioned: bool = False, exported: bool = False
 ) -> Iterator[Lowered]:
     for use in uses_in(jaxpr):
         yield from lowerings_of(use, platform, partitioned=partitioned, exported=exported)
@@ -92,5 +92,5 @@ def lowerings_of(
     plan = use.operator.plan(target, use.operands, use.vmaps, use.params)
     yield (lowered := Lowered(use, plan))
     if plan.choice.candidate.composite:
-        inner, partitioned = lowered.trace().jaxpr, plan.target.partitioned
+        inner, partitioned = lowered.trace(), plan.target.partitioned
         yield from lowerings_in(inner, platform, partitioned=partitioned, exported=exported)

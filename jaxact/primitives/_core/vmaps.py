@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching
 
 from jaxact.primitives._core import avals, reduced
 from jaxact.shapes._core.axes import Abstract, Axis, Source
+from jaxact.shapes._core.sizes import known_less
 
 # With None for a zero. Cotangents are listed in the same way.
 Tangents: TypeAlias = Sequence[Array | None]
@@ -19,6 +20,9 @@ Tangents: TypeAlias = Sequence[Array | None]
 Linear: TypeAlias = Array | ad.UndefinedPrimal
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+# One batch runs faster than its examples in turn, which repays copying this much for each entry.
+_MOST_COPIES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +42,17 @@ class Vmaps:
     ) -> tuple[list[Array], "Vmaps"]:
         """The operands and the record after one more `vmap`, along the operands' axes `dims`.
 
-        It is absorbed if it spans only `batched` operands, which then all get its axis.
+        It is absorbed if it spans only `batched` operands, which then all get its axis. But
+        shared ones that far outweigh the mapped ones, as logits do labels, are not written out.
         """
         spanned = [i for i, dim in enumerate(dims) if dim is not None]
         size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-        absorbed = not self.levels and all(i in batched for i in spanned)
+        mapped = sum(operands[i].size for i in spanned)
+        copied = sum(
+            x.size * size for i, x in enumerate(operands) if i in batched and i not in spanned
+        )
+        is_wasteful = known_less(_MOST_COPIES * mapped, copied)
+        absorbed = not self.levels and all(i in batched for i in spanned) and not is_wasteful
         with_axis = batched if absorbed else spanned
         # `jax.vmap`, which the rules go through, cannot map over a reduced array.
         moved = [

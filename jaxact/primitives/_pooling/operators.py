@@ -70,6 +70,7 @@ max_pool_argmax: Operator = define(
     multiple_results=True,
     inline=inline.argmax,
     splits=shapes.images,
+    only_selects=True,
 )
 max_pool = define(
     "max_pool",
@@ -78,6 +79,7 @@ max_pool = define(
     jvp=_max_jvp,
     inline=inline.max_pool,
     splits=shapes.images,
+    only_selects=True,
 )
 
 _lp_pool_tangent, _ = define_pair(

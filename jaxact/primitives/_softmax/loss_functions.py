@@ -151,13 +151,13 @@ def _cross_entropy(
 
 
 def _coded(labels: Array, logits: Array, axis: int, ignore_index: int | None) -> Array:
-    """The labels as the primitive takes them: a class, `IGNORED` or `NO_CLASS`."""
+    """The labels as the primitive takes them: only those to ignore are `IGNORED`."""
     classes = logits.shape[axis]
     # A label that this cast makes negative was too large.
     wide = labels.astype(
         int if labels.dtype.itemsize > 4 or known_less(INT32_MAX, classes) else np.int32
     )
-    coded = jnp.where((wide >= 0) & (wide < jnp.asarray(classes, wide.dtype)), wide, NO_CLASS)
+    coded = jnp.where(wide == IGNORED, NO_CLASS, wide)
     limits = jnp.iinfo(labels.dtype)
     if ignore_index is None or not limits.min <= ignore_index <= limits.max:
         return coded

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxact import _compat
 from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._softmax import candidates, inline, losses
 from jaxact.primitives._core.derivatives import moving_zeros
@@ -19,6 +20,7 @@ from jaxact.primitives._core.fused import FusedOperator
 from jaxact.primitives._softmax.operators import log_softmax, softmax
 from jaxact.shapes import _softmax as shapes
 from jaxact.shapes._core.axes import rows
+from jaxact.shapes._core.sizes import Dim, is_empty
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -81,3 +83,17 @@ cross_entropy = FusedOperator(
     inline=inline.cross_entropy,
     splits=shapes.cross_entropy_rows,
 )
+
+
+def _label_to_check(
+    logits: Array, labels: Array, *_: Array, axis: int, **__: object
+) -> tuple[Array, Dim] | None:
+    """One that names no class, or else 0; and the number of classes."""
+    if not shapes.is_class(labels) or is_empty(logits.shape):
+        return None
+    is_fine = losses.names_a_class(labels, logits, axis) | (labels == shapes.IGNORED)
+    wrong = jnp.where(is_fine, 0, labels)
+    return jnp.where(wrong.max() > 0, wrong.max(), wrong.min()), logits.shape[axis]
+
+
+_compat.add_checks(cross_entropy.primitive, _label_to_check)

@@ -1,0 +1,449 @@
+"""Programs that are easy to swap for a function that is nearly the same. Plain JAX is the judge."""
+
+from functools import partial
+
+import diffrax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from harness import assert_close, on_cpu, python, quick_jit, temporary_bytes
+from jax import lax
+from jax.experimental import checkify
+
+import jaxact
+from jaxact import accelerate
+
+RNG = np.random.default_rng(0)
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.fixture(autouse=True)
+def kernels_on_cpu():
+    with on_cpu():
+        yield
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def operators(fn, *args):
+    return {record.operator for record in jaxact.explain(accelerate(fn), *args)}
+
+
+def gradient(fn, argnums=0):
+    return jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), argnums)
+
+
+def assert_same(fn, *args, outside=lambda fn: fn, tolerance=2e-5):
+    """Compares `outside(accelerate(fn))` with `outside(fn)`."""
+    got, want = (quick_jit(outside(f))(*args) for f in (accelerate(fn), fn))
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
+    assert_close(got, want, tolerance)
+    return got
+
+
+def assert_same_with_gradients(fn, *args, tolerance=2e-5):
+    """The gradients are taken both outside `accelerate` and inside it."""
+    floats = tuple(i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating))
+    assert_same(fn, *args, tolerance=tolerance)
+    assert_same(fn, *args, outside=partial(gradient, argnums=floats), tolerance=tolerance)
+    assert_same(gradient(fn, floats), *args, tolerance=tolerance)
+
+
+# Operands of several types.
+
+
+def attend(q, k, v):
+    return jax.nn.softmax(q @ k.mT) @ v
+
+
+def test_an_expected_position():
+    y = accelerate(attend)(jnp.array([[0.9]]), jnp.array([[-0.9], [0.9]]), jnp.arange(2))
+    np.testing.assert_allclose(y, [1 / (1 + np.exp(-1.62))], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int8, bool, np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("operand", range(3))
+def test_attention_with_one_operand_of_another_type(operand, dtype):
+    args = [normal(5, 3), normal(7, 3), normal(7, 2)]
+    args[operand] = abs(2 * args[operand]).astype(dtype)
+    assert operators(attend, *args) == {"jaxact_dot_product_attention"}
+    assert_same_with_gradients(attend, *args)
+
+
+def test_a_divisor_in_half_precision_is_not_inverted_in_it():
+    def fn(q, k, v, divisor):
+        return jax.nn.softmax(q @ k.T / divisor) @ v
+
+    assert_same(fn, 4 * normal(5, 3), normal(7, 3), normal(7, 2), jnp.bfloat16(3))
+
+
+def test_integers_that_a_cast_wraps_round():
+    def fn(q, k, v):
+        return attend(q, k, v.astype(np.int32))
+
+    assert_same(fn, normal(5, 3), normal(2, 3), np.uint32([2**32 - 1, 2]))
+
+
+TRACES = """
+import jax, jax.numpy as jnp, jaxact
+
+def step(q, k, v, w, labels):
+    y = jax.nn.gelu(jax.nn.softmax(q @ k.T) @ v @ w)
+    log_p = jax.nn.log_softmax(jax.nn.standardize(y))
+    return -jnp.take_along_axis(log_p, labels, 1).sum()
+
+for types in ["float32", "float32", "int32"], ["float16", "uint32", "bfloat16"]:
+    args = [jnp.ones((4, 4), dtype) for dtype in (*types, "float32", "int32")]
+    for fn in step, jax.grad(step, (0, 3)):
+        print(jax.jit(jaxact.accelerate(fn)).lower(*args).as_text())
+"""
+
+
+@pytest.mark.thorough
+def test_the_program_does_not_depend_on_the_hash_seed():
+    assert len({python("-c", TRACES, PYTHONHASHSEED=str(seed)).stdout for seed in range(5)}) == 1
+
+
+# A mask beside a bias.
+
+Q, K, V = normal(3, 2, 6, 2, 4)
+BIAS, CAUSAL = normal(1, 2, 6, 6), np.tri(6, dtype=bool)
+IS_PADDING = (np.arange(6) < np.array([[2], [0]]))[:, None, None]
+
+
+def by_hand(q, k, v, bias, *, mask=CAUSAL, fill):
+    scores = jnp.where(mask, jnp.einsum("btnh,bsnh->bnts", q, k) + bias, fill)
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e38])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        partial(jax.nn.dot_product_attention, key_value_seq_lengths=np.int32([4, 4])),
+        partial(nn.dot_product_attention, mask=np.arange(6) < 4),
+        partial(by_hand, mask=np.arange(6) < 4, fill=-1e9),
+        partial(by_hand, mask=np.arange(6) < 4, fill=-np.inf),
+    ],
+)
+def test_a_masked_key_reaches_nothing_in_spite_of_a_bias(fn, value):
+    keys = K.copy()
+    keys[:, 4:] = value
+    assert operators(fn, Q, keys, V, BIAS) == {"jaxact_dot_product_attention"}
+    assert np.isfinite(assert_same(fn, Q, keys, V, BIAS)).all()
+
+
+@pytest.mark.parametrize(
+    "fn, low",
+    [
+        (partial(jax.nn.dot_product_attention, is_causal=True), LOWEST),
+        (partial(jax.nn.dot_product_attention, is_causal=True), -np.inf),
+        (partial(jax.nn.dot_product_attention, is_causal=True), -1e4),
+        (partial(nn.dot_product_attention, mask=CAUSAL), LOWEST),
+        (partial(by_hand, fill=-1e9), -1e9),
+        (partial(by_hand, fill=-1e9), -1e30),
+    ],
+)
+def test_padding_on_the_left_as_a_bias(fn, low):
+    bias = np.where(IS_PADDING, np.float32(low), BIAS)
+    assert operators(fn, Q, K, V, bias) == {"jaxact_dot_product_attention"}
+    assert_same_with_gradients(fn, Q, K, V, bias, tolerance=2e-3 if low == -1e4 else 2e-5)
+
+
+def test_padding_on_the_left_of_some_mapped_examples_with_grouped_heads():
+    fn, bias = partial(jax.nn.dot_product_attention, is_causal=True), IS_PADDING * LOWEST
+    args = Q, K[:, :, :1], V[:, :, :1], bias
+    assert_same(fn, *args, outside=lambda fn: jax.vmap(gradient(fn, (0, 1, 2))))
+    assert "stablehlo.case" in jax.jit(jax.vmap(accelerate(fn))).lower(*args).as_text()
+
+
+# Labels that name no class.
+
+
+def picked_log_probability(x, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(x), labels[:, None], 1)[:, 0]
+
+
+def test_an_ignored_label_has_no_gradient():
+    def fn(x):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), jnp.array([[-100]]), 1).sum()
+
+    np.testing.assert_array_equal(jax.grad(accelerate(fn))(jnp.zeros((1, 4))), 0)
+
+
+@pytest.mark.parametrize("classes", [4, 300])
+@pytest.mark.parametrize(
+    "loss", [picked_log_probability, optax.softmax_cross_entropy_with_integer_labels]
+)
+def test_each_spelling_keeps_its_gradient_for_labels_out_of_range(loss, classes):
+    x, labels = normal(5, classes), np.int32([-classes - 1, classes, -1, 2, 2**31 - 1])
+    assert operators(loss, x, labels) == {"jaxact_cross_entropy"}
+    assert_same(loss, x, labels)
+
+    def total(x, labels):
+        return jnp.where(labels == 2, 0, loss(x, labels)).sum()
+
+    assert_same(total, x, labels, outside=jax.grad)
+    assert_same(jax.grad(total), x, labels)
+
+
+def test_a_wide_label_does_not_wrap_round_to_a_class():
+    with jax.enable_x64(True):
+        labels = np.int64([2**32 + 1, 1 - 2**32, 2**32 - 1, 1])
+        loss = jaxact.cross_entropy(normal(4, 300), labels)
+    assert np.isnan(loss).tolist() == [True, True, True, False]
+
+
+# Users' own rules.
+
+
+def with_slope(slope, fn=lambda x: x):
+    ruled = jax.custom_jvp(fn)
+    ruled.defjvps(lambda tangent, *_: slope * tangent)
+    return ruled
+
+
+def test_a_rule_on_a_cotangent_holds():
+    def fn(c, x):
+        return jax.vjp(jnp.tanh, x)[1](with_slope(-1)(c))[0]
+
+    assert jax.grad(accelerate(fn))(1.0, 0.0) == -1
+
+
+@pytest.mark.parametrize("layer", [jnp.tanh, jax.nn.softplus, jax.nn.softmax, jax.nn.standardize])
+@pytest.mark.parametrize("identity", [lambda x: x, jnp.real], ids=["own", "jax"])
+def test_values_that_differ_only_in_their_rules_are_kept_apart(layer, identity):
+    def fn(c, x):
+        ruled = [with_slope(slope, identity) for slope in (-1, 3)]
+        _, pullback = jax.vjp(layer, x)
+        by_cotangent = [pullback(jnp.sin(one(c)))[0] for one in (identity, *ruled)]
+        by_point = [jax.vjp(layer, one(x))[1](c)[0] for one in ruled]
+        return jnp.stack([*by_cotangent, *by_point])
+
+    assert_same(fn, normal(3, 4), normal(3, 4), outside=partial(gradient, argnums=(0, 1)))
+
+
+def masked_backward(x):
+    mask = x > 0
+
+    @jax.custom_vjp
+    def gate(y):
+        return y
+
+    gate.defvjp(lambda y: (gate(y), None), lambda _, c: (c * mask,))
+    return jnp.tanh(gate(x))
+
+
+def masked_tangent(x):
+    mask = jax.nn.sigmoid(x) > 0.4
+    return jnp.tanh(with_slope(mask.astype(x.dtype))(x))
+
+
+def masked_residual(x):
+    @jax.custom_vjp
+    def gate(y, count):
+        return y * count, count
+
+    gate.defvjp(
+        lambda y, count: ((y * count, count), weights * y),
+        lambda saved, cotangents: (cotangents[0] * saved * made_later, None),
+    )
+    weights = jnp.arange(x.size, dtype=x.dtype)
+    y, _ = gate(jnp.tanh(x), jnp.int32(2))
+    made_later = y > 0
+    return y
+
+
+CLOSURES = [masked_backward, masked_tangent, masked_residual]
+
+
+@pytest.mark.parametrize("fn", CLOSURES)
+def test_a_rule_may_close_over_values_of_the_function(fn):
+    x = normal(8)
+    assert "jaxact_tanh" in operators(fn, x)
+    assert_same_with_gradients(fn, x)
+    assert_same(fn, x, outside=lambda fn: gradient(accelerate(fn)))
+    assert_close(gradient(accelerate(fn))(x), gradient(fn)(x))
+
+
+@pytest.mark.parametrize("fn", [masked_backward, masked_tangent])
+def test_such_a_rule_has_higher_derivatives(fn):
+    assert_same(fn, normal(8), outside=lambda fn: gradient(gradient(fn)))
+
+
+def test_a_rule_that_raises_is_no_obstacle_to_the_value():
+    def fn(x):
+        mask, gate = x > 0, jax.custom_vjp(lambda y: y)
+        gate.defvjp(lambda y: (y, None), lambda *_: mask.no_such_method())
+        return jnp.tanh(gate(x))
+
+    assert_same(fn, normal(8))
+
+
+# Broadcast operands.
+
+
+def struct(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+BROADCASTS = {
+    "the top 64": (
+        lambda x, top: -jnp.take_along_axis(jax.nn.log_softmax(x), top, 1),
+        [struct(256, 32000), struct(256, 64, dtype=np.int32)],
+    ),
+    "all pairs of distributions": (
+        lambda x, p: -(p[:, None] * jax.nn.log_softmax(x)).sum(-1),
+        [struct(64, 1000), struct(64, 1000)],
+    ),
+    "one table of values": (
+        lambda q, k, v: jax.nn.softmax(jnp.einsum("bh,bsh->bs", q, k)) @ v,
+        [struct(512, 8), struct(512, 2048, 8), struct(2048, 512)],
+    ),
+    "values for all heads": (
+        attend,
+        [struct(16, 8, 2, 16), struct(16, 8, 512, 16), struct(16, 1, 512, 256)],
+    ),
+    "a softmax of repeated rows": (
+        lambda x: jax.nn.softmax(jnp.broadcast_to(x, (256, 4096))).sum(1),
+        [struct(4096)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BROADCASTS)
+def test_a_broadcast_operand_is_not_written_out(name):
+    fn, args = BROADCASTS[name]
+    for outside in (lambda fn: fn), gradient:
+        got, want = (temporary_bytes(outside(f), *args) for f in (accelerate(fn), fn))
+        assert got <= 1.1 * want + 2**20
+    assert any("broadcast" in left.reason for left in jaxact.explain(accelerate(fn), *args).left)
+
+
+# An activation that has been differentiated, after a product or a norm.
+
+
+def in_cond(fn):
+    return lambda w, x: lax.cond(x.sum() < 99, fn, lambda w, x: w.sum(), w, x)
+
+
+def in_scan(fn):
+    return lambda w, x: lax.scan(lambda total, x: (total + fn(w, x), None), 0.0, x[None])[0]
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("activation", [jax.nn.leaky_relu, jax.nn.elu, jax.nn.softplus])
+@pytest.mark.parametrize("inside", [lambda fn: fn, in_cond, in_scan], ids=["vmap", "cond", "scan"])
+@pytest.mark.parametrize("is_norm", [False, True], ids=["product", "norm"])
+def test_the_gradient_of_a_layer_with_its_activation(activation, inside, is_norm):
+    def loss(w, x):
+        return activation(jax.nn.standardize(x, 0) * w[0] + w[1] if is_norm else x @ w).sum()
+
+    assert_same(jax.vmap(jax.grad(inside(loss)), (None, 0)), normal(4, 4), normal(3, 5, 4))
+
+
+@pytest.mark.thorough
+def test_the_gradient_of_a_diffrax_step():
+    def loss(w, y):
+        term = diffrax.ODETerm(lambda t, y, w: jax.nn.softplus(y @ w))
+        return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.5, y, w, max_steps=4).ys.sum()
+
+    assert_same(jax.grad(loss), normal(4, 4) / 4, normal(3, 4))
+
+
+# Donations.
+
+DONORS = {
+    "jit": jax.jit(lambda a: a * 0.5, donate_argnums=0),
+    "jit with a swap": jax.jit(jnp.tanh, donate_argnums=0),
+    "device_put": lambda a: jax.device_put(a, donate=True),
+}
+
+
+def product_first(donor, x, w):
+    y, w = x @ w, donor(w)
+    return jax.nn.relu(y), w
+
+
+def product_and_later_bias(donor, x, w):
+    y = x @ w
+    return jax.nn.relu(y + donor(w)[0])
+
+
+def scores_first(donor, x, w):
+    scores = x @ w.T
+    return jax.nn.softmax(scores) @ donor(w)
+
+
+def forward_pass_first(donor, x, w):
+    y, pullback = jax.vjp(jax.nn.sigmoid, w)
+    return donor(w), pullback(x)
+
+
+@pytest.mark.parametrize("donor", DONORS)
+@pytest.mark.parametrize(
+    "fn", [product_first, product_and_later_bias, scores_first, forward_pass_first]
+)
+def test_an_operand_is_read_before_it_is_donated(fn, donor):
+    fn, args = partial(fn, DONORS[donor]), (normal(8, 8), normal(8, 8))
+    assert operators(fn, *args)
+    assert_close(accelerate(fn)(*map(jnp.array, args)), fn(*map(jnp.array, args)), 2e-5)
+
+
+def test_a_donation_after_the_last_read_still_frees_the_buffer():
+    w = jnp.ones((8, 8))
+    accelerate(lambda x, w: (jax.nn.relu(x @ w), DONORS["jit"](w)))(normal(8, 8), w)
+    assert w.is_deleted()
+
+
+# checkify.
+
+
+def error_of(fn, checks, *args):
+    return quick_jit(checkify.checkify(fn, checks))(*args)[0].get()
+
+
+@pytest.mark.parametrize("label, is_wrong", [(99, True), (6, True), (-7, True), (-6, False)])
+@pytest.mark.parametrize(
+    "loss", [picked_log_probability, optax.softmax_cross_entropy_with_integer_labels]
+)
+def test_checkify_finds_a_label_out_of_range(loss, label, is_wrong):
+    args = normal(3, 6), np.int32([0, label, 5])
+    for fn in loss, accelerate(loss), jax.jit(accelerate(loss)), gradient(accelerate(loss)):
+        error = error_of(fn, checkify.index_checks, *args)
+        assert "out-of-bounds" in error if is_wrong else error is None
+
+
+def test_checkify_names_the_label_and_lets_an_ignored_one_pass():
+    fn, x = partial(jaxact.cross_entropy, ignore_index=-100), normal(2, 6)
+    assert "index 99 is out" in error_of(fn, checkify.index_checks, x, np.int32([-100, 99]))
+    assert error_of(fn, checkify.all_checks, x, np.int32([-100, 5])) is None
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: jax.nn.relu(x @ w),
+        lambda x, w: jnp.tanh(lax.conv(x[:, :, None], w[:, :, None], (1,), "VALID")),
+        lambda x, w: jax.nn.standardize(x),
+        lambda x, w: attend(x, w, w),
+        lambda x, w: nn.avg_pool(x[..., None], (2,)),
+    ],
+)
+def test_checkify_finds_inf_minus_inf(fn):
+    x, w = np.float32([[np.inf, -np.inf], [1, 2]]), np.ones((2, 2), np.float32)
+    assert operators(fn, x, w)
+    for checked in fn, accelerate(fn):
+        assert "nan generated" in error_of(checked, checkify.float_checks, x, w)
+        assert error_of(checked, checkify.float_checks, w, w) is None
+
+
+@pytest.mark.parametrize("fn", [jax.nn.relu, partial(nn.max_pool, window_shape=(2,))])
+def test_checkify_lets_a_nan_through_what_only_selects(fn):
+    x = np.float32([[np.nan], [1]])
+    assert [error_of(f, checkify.float_checks, x) for f in (fn, accelerate(fn))] == [None] * 2
