@@ -80,7 +80,7 @@ class Refusal(NamedTuple):
     family: Family
     reason: str
     # Whether it holds for a swap of some equations, if not for all of the family.
-    covers: Callable[[Sequence[JaxprEqn]], bool] = lambda _: True
+    covers: Callable[[Sequence[JaxprEqn]], bool] | None = None
 
 
 class Choice(NamedTuple):
@@ -203,8 +203,10 @@ class Context(NamedTuple):
         if any(chosen_at(equation) == "inline" for equation in equations):
             return "the implementation is 'inline'"
         refusals = (*self.refusals, *(one for each in equations for one in _recorded(each)))
-        holding = (one for one in refusals if one.family == family and one.covers(equations))
-        return next((one.reason for one in holding), None)
+        for refused, reason, covers in refusals:
+            if refused == family and (covers is None or covers(equations)):
+                return reason
+        return None
 
     def leave(self, equation: JaxprEqn, reason: str, operator: str | None = None) -> None:
         """Tells `explain` that an equation stays JAX's."""

@@ -165,7 +165,7 @@ def _celu(x: Array, alpha: float | Array) -> Array:
 
 
 def _celu_curvature(x: Array, alpha: float | Array) -> Array:
-    width = jnp.where(x == 0, alpha, _quotient(x, alpha)[1])
+    width = jnp.where((alpha == 0) & (x != 0), 1.0, alpha) if isinstance(alpha, Array) else alpha
     return jnp.where(x > 0, 0, _celu_exp(x, alpha).value / width)
 
 
