@@ -281,12 +281,15 @@ def check(seed):
         traced = [quick_jit(fn).trace(*args) for fn in functions]
         plain, fast = (one.lower().compile() for one in traced)
         want, got = plain(*args), fast(*args)
-        # Derivatives of derivatives can magnify a rounding. Nudging the inputs shows how much.
-        nudges = (1 + np.finfo(dtype).eps * rng.integers(-2, 3, (4, *SHAPE))).astype(dtype)
-        noise = max(np.abs(plain(args[0] * nudge, args[1]) - want).max() for nudge in nudges)
     assert any(uses_in(traced[1].jaxpr))
     assert np.isfinite(want).all() and got.dtype == want.dtype
-    assert_close(got, want, 1e-8 if dtype == np.float64 else 1e-5 + 16 * noise)
+    if dtype == np.float64:
+        assert_close(got, want, 1e-8)
+    elif not np.allclose(got, want, rtol=0, atol=1e-5):
+        # Derivatives magnify roundings, JAX's as well. Its result in float64 shows by how much.
+        with on_cpu(), jax.enable_x64(True):
+            exact = np.asarray(quick_jit(functions[0])(*(np.float64(x) for x in args)))
+        assert_close(got, exact, 1e-5 + 16 * np.abs(np.asarray(want) - exact).max())
     before, after = (one.memory_analysis().temp_size_in_bytes for one in (plain, fast))
     # Accurate derivatives may store a few more arrays. A broadcast that is written out is 64.
     assert after <= 3 * before + 2**18, (after, before)
