@@ -6,9 +6,8 @@ The tests check that each assumption holds.
 import contextlib
 import copy
 import dataclasses
-import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,11 +37,6 @@ def fence_product(y: Array) -> Array:
 
 
 # Abstract values.
-
-
-def is_sharding_error(error: Exception) -> bool:
-    """Whether an operation does not take its operands' explicit sharding. JAX exports no class."""
-    return type(error).__name__ == "ShardingTypeError"
 
 
 def with_weak_type(x: Array, weak: bool) -> Array:
@@ -139,19 +133,16 @@ def with_known_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=known))
 
 
-def donates_buffer_like(ctx: mlir.LoweringRuleContext, value: mlir.ir.Value) -> bool:
-    """Whether the program being lowered is given an argument of this size and type to overwrite."""
-
-    def contents(tensor: Any) -> object:
-        return math.prod(tensor.type.shape), tensor.type.element_type
-
+def donates_all_like(ctx: mlir.LoweringRuleContext, value: mlir.ir.Value) -> bool:
+    """Whether the program being lowered has arguments of this type, and may overwrite them all."""
     main: Any = ctx.module_context.symbol_table["main"]
     attributes = main.arg_attrs if "arg_attrs" in main.attributes else []
-    return any(
-        ("tf.aliasing_output" in marks or "jax.buffer_donor" in marks)
-        and contents(argument) == contents(value)
+    donated = [
+        "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
         for argument, marks in zip(main.arguments, attributes, strict=False)
-    )
+        if argument.type == value.type
+    ]
+    return bool(donated) and all(donated)
 
 
 def partition_count(lowered: jax.stages.Lowered) -> int:
@@ -190,18 +181,31 @@ def add_checks(
 
 
 @contextlib.contextmanager
-def revived(trace: Any) -> Iterator[None]:
-    """Lets the tracers of a finished `make_jaxpr` become the constants of another."""
-    before, trace._invalidated = trace._invalidated, False
+def revived(tracers: Iterable[Any]) -> Iterator[None]:
+    """Lets tracers of finished transformations become the constants of a new `make_jaxpr`.
+
+    Each passes to a valid copy of its trace, since from jax 0.12 on the forward rule of a
+    `custom_vjp` refuses the very trace that recorded its call.
+    """
+    owners = [(tracer, tracer._trace) for tracer in tracers]
+    for tracer, trace in owners:
+        tracer._trace = copy.copy(trace)
+        tracer._trace._invalidated = False
     try:
         yield
     finally:
-        trace._invalidated = before
+        for tracer, trace in owners:
+            tracer._trace = trace
 
 
-def atom_of(x: Any, trace: object) -> Var | Literal | None:
-    """What stands for `x` in the jaxpr that `trace` has made, if it is one of its tracers."""
-    return x.val if isinstance(x, jax.core.Tracer) and x._trace is trace else None
+def inside_tracer(tracer: Any) -> object:
+    """The variable or literal that it stands for in a jaxpr, or the batch that a `vmap` maps."""
+    return getattr(tracer, "val", None)
+
+
+def is_of_trace(x: Any, trace: Any) -> bool:
+    """Whether it is a tracer of that `make_jaxpr`, revived or not."""
+    return isinstance(x, jax.core.Tracer) and getattr(x._trace, "frame", None) is trace.frame
 
 
 # Equations.
@@ -288,24 +292,12 @@ def is_custom_vjp(equation: JaxprEqn) -> bool:
     return kind(equation) in ("custom_vjp_call", "CustomVJPTraced")
 
 
-def without_donating(equation: JaxprEqn, kept: Collection[Var]) -> JaxprEqn:
-    """The equation, changed if need be so that it leaves the buffers of these variables alone."""
-    is_kept = [isinstance(atom, Var) and atom in kept for atom in equation.invars]
-    if equation.primitive is primitives.jit_p:
-        key = "donated_invars"
-        marks = [
-            mark and not keep for mark, keep in zip(equation.params[key], is_kept, strict=True)
-        ]
-    elif equation.primitive is lax.device_put_p:
-        key = "copy_semantics"
-        marks = [
-            type(mark).ALWAYS_COPY if keep and mark.name == "DONATE_INPUT" else mark
-            for mark, keep in zip(equation.params[key], is_kept, strict=True)
-        ]
-    else:
-        return equation
-    is_same = marks == list(equation.params[key])
-    return equation if is_same else equation.replace(params={**equation.params, key: tuple(marks)})
+def may_donate(equation: JaxprEqn) -> bool:
+    """Whether it, or a call in it, deletes an operand when it runs outside `jit`."""
+    semantics = (each.name for each in equation.params.get("copy_semantics", ()))
+    if any(equation.params.get("donated_invars", ())) or "DONATE_INPUT" in semantics:
+        return True
+    return any(may_donate(inner) for body in inner_jaxprs(equation) for inner in body.eqns)
 
 
 def call_name(equation: JaxprEqn) -> str | None:

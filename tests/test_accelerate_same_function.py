@@ -12,6 +12,7 @@ import pytest
 from harness import assert_close, on_cpu, python, quick_jit, temporary_bytes
 from jax import lax
 from jax.experimental import checkify
+from jax.sharding import PartitionSpec as P
 
 import jaxact
 from jaxact import accelerate
@@ -162,6 +163,33 @@ def test_padding_on_the_left_of_some_mapped_examples_with_grouped_heads():
     assert "stablehlo.case" in jax.jit(jax.vmap(accelerate(fn))).lower(*args).as_text()
 
 
+def test_a_long_sequence_with_padding_is_spelled_out_in_blocks():
+    fn, heads = (
+        partial(nn.dot_product_attention, mask=np.tri(515, dtype=bool)),
+        normal(3, 515, 4, 8),
+    )
+    bias = np.where(np.arange(515) < 70, LOWEST, normal(4, 515, 515))
+    assert_same(fn, *heads, bias, outside=partial(gradient, argnums=(0, 1, 2, 3)))
+    assert temporary_bytes(accelerate(fn), *heads, bias) < bias.nbytes
+
+
+@pytest.mark.parametrize("sharded", ["queries", "heads"])
+def test_padding_on_several_devices(sharded):
+    """Only the first device has queries that see nothing but padding."""
+
+    def fn(q, k, v, mask):
+        return by_hand(q, k, v, IS_PADDING * LOWEST, mask=mask, fill=-1e9)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))):
+        if sharded == "queries":
+            specs = P(None, "d"), P(), P(), P("d")
+            outside = partial(jax.shard_map, in_specs=specs, out_specs=specs[0])
+        else:
+            specs, outside = (*[P(None, None, "d")] * 3, P()), lambda fn: fn
+        args = jax.device_put((Q, K, V, CAUSAL), specs)
+        assert_same(fn, *args, outside=lambda fn: gradient(outside(fn), (1, 2)))
+
+
 # Labels that name no class.
 
 
@@ -253,18 +281,34 @@ def masked_residual(x):
         lambda y, count: ((y * count, count), weights * y),
         lambda saved, cotangents: (cotangents[0] * saved * made_later, None),
     )
-    weights = jnp.arange(x.size, dtype=x.dtype)
+    weights = jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
     y, _ = gate(jnp.tanh(x), jnp.int32(2))
     made_later = y > 0
     return y
 
 
-CLOSURES = [masked_backward, masked_tangent, masked_residual]
+def masked_in_a_checkpoint(x):
+    return jnp.tanh(jax.checkpoint(with_slope((x > 0).astype(x.dtype), jnp.sin))(x))
+
+
+def masked_custom_gradient(x):
+    mask = x > 0
+    return jnp.tanh(jax.custom_gradient(lambda y: (y * mask, lambda c: c * ~mask))(x))
+
+
+CLOSURES = [
+    masked_backward,
+    masked_tangent,
+    masked_residual,
+    masked_in_a_checkpoint,
+    masked_custom_gradient,
+    jax.vmap(jax.vmap(masked_tangent)),
+]
 
 
 @pytest.mark.parametrize("fn", CLOSURES)
 def test_a_rule_may_close_over_values_of_the_function(fn):
-    x = normal(8)
+    x = normal(2, 4)
     assert "jaxact_tanh" in operators(fn, x)
     assert_same_with_gradients(fn, x)
     assert_same(fn, x, outside=lambda fn: gradient(accelerate(fn)))
@@ -274,6 +318,16 @@ def test_a_rule_may_close_over_values_of_the_function(fn):
 @pytest.mark.parametrize("fn", [masked_backward, masked_tangent])
 def test_such_a_rule_has_higher_derivatives(fn):
     assert_same(fn, normal(8), outside=lambda fn: gradient(gradient(fn)))
+
+
+@pytest.mark.parametrize("inner", [jax.jit, lambda fn: lambda x: lax.map(fn, x[None])])
+def test_such_a_rule_in_an_inner_program_sees_each_call_s_values(inner):
+    def fn(x):
+        gate = with_slope(x > 0)
+        return inner(lambda y: jnp.tanh(gate(y)))(x)
+
+    for x in normal(2, 8):
+        assert_close(gradient(accelerate(fn))(x), gradient(fn)(x))
 
 
 def test_a_rule_that_raises_is_no_obstacle_to_the_value():
@@ -309,6 +363,10 @@ BROADCASTS = {
         attend,
         [struct(16, 8, 2, 16), struct(16, 8, 512, 16), struct(16, 1, 512, 256)],
     ),
+    "an activation of repeated rows": (
+        lambda x: jnp.tanh(jnp.broadcast_to(x, (256, 4096))).sum(1),
+        [struct(4096)],
+    ),
     "a softmax of repeated rows": (
         lambda x: jax.nn.softmax(jnp.broadcast_to(x, (256, 4096))).sum(1),
         [struct(4096)],
@@ -321,7 +379,7 @@ def test_a_broadcast_operand_is_not_written_out(name):
     fn, args = BROADCASTS[name]
     for outside in (lambda fn: fn), gradient:
         got, want = (temporary_bytes(outside(f), *args) for f in (accelerate(fn), fn))
-        assert got <= 1.1 * want + 2**20
+        assert got <= 2 * want + 2**20  # A softmax's kernel does not work in place.
     assert any("broadcast" in left.reason for left in jaxact.explain(accelerate(fn), *args).left)
 
 
@@ -361,6 +419,8 @@ def test_the_gradient_of_a_diffrax_step():
 DONORS = {
     "jit": jax.jit(lambda a: a * 0.5, donate_argnums=0),
     "jit with a swap": jax.jit(jnp.tanh, donate_argnums=0),
+    "of an alias": lambda a: DONORS["jit"](lax.stop_gradient(a)),
+    "in a checkpoint": jax.checkpoint(lambda a: DONORS["jit"](a)),
     "device_put": lambda a: jax.device_put(a, donate=True),
 }
 
@@ -441,6 +501,12 @@ def test_checkify_finds_inf_minus_inf(fn):
     for checked in fn, accelerate(fn):
         assert "nan generated" in error_of(checked, checkify.float_checks, x, w)
         assert error_of(checked, checkify.float_checks, w, w) is None
+
+
+def test_checkify_finds_a_query_with_no_key():
+    fn = partial(by_hand, mask=np.tri(6, k=-1, dtype=bool), fill=-np.inf)
+    for checked in fn, accelerate(fn):
+        assert "nan generated" in error_of(checked, checkify.float_checks, Q, K, V, BIAS)
 
 
 @pytest.mark.parametrize("fn", [jax.nn.relu, partial(nn.max_pool, window_shape=(2,))])

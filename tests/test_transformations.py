@@ -263,11 +263,11 @@ def test_an_activation_runs_in_place_on_a_donated_buffer(sample):
 )
 def test_a_kernel_copies_its_operand_neither_with_a_donation_nor_without(shape, dtype):
     x = np.random.default_rng(0).normal(size=shape).astype(dtype)
-    for fn in jaxact.gelu, lambda x: jax.vjp(jaxact.gelu, np.ones(shape, dtype))[1](x)[0]:
-        plain, donating = (quick_jit(fn, donate_argnums=i).lower(x).compile() for i in ((), 0))
-        np.testing.assert_array_equal(donating(jnp.array(x)), plain(x))
-        assert " copy(" not in plain.as_text() + donating.as_text()
-    assert temporary_bytes(jaxact.gelu, x, donate_argnums=0) == 0
+    plain, donating = (quick_jit(jaxact.gelu, donate_argnums=i).lower(x).compile() for i in ((), 0))
+    np.testing.assert_array_equal(donating(jnp.array(x)), plain(x))
+    assert donating.memory_analysis().temp_size_in_bytes == 0
+    beside = quick_jit(lambda y, x: y + jaxact.gelu(x), donate_argnums=0).lower(x, x).compile()
+    assert " copy(" not in plain.as_text() + beside.as_text()
 
 
 def test_a_donated_buffer_that_is_read_again_outlives_the_kernel():
@@ -306,14 +306,21 @@ def test_checkify_and_debug_nans_name_the_primitive():
         jaxact.softrelu_inverse(jnp.float32([-1, -2, -3, -4, -5, -6, -7]))
 
 
-@pytest.mark.parametrize(
-    "fn, shapes, in_axes",
-    [
-        (jaxact.cross_entropy, [(256, 4000), (64, 256)], (None, 0)),
-        (jaxact.dot_product_attention, [(256, 4, 1, 64), *[(2048, 1, 64)] * 2], (0, None, None)),
-    ],
-)
-def test_vmap_does_not_write_out_a_large_shared_operand(fn, shapes, in_axes):
-    args = [jax.ShapeDtypeStruct(s, np.int32 if s == (64, 256) else np.float32) for s in shapes]
-    shared = args[in_axes.index(None)]
-    assert temporary_bytes(jax.vmap(fn, in_axes), *args) < 16 * 4 * shared.size
+def test_vmap_does_not_write_out_shared_logits():
+    logits, labels = np.zeros((256, 4000), np.float32), np.zeros((64, 256), np.int32)
+    assert (
+        temporary_bytes(jax.vmap(jaxact.cross_entropy, (None, 0)), logits, labels) < logits.nbytes
+    )
+
+
+def test_vmap_does_not_write_out_shared_keys_or_their_gradients():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal(s, np.float32) for s in [(64, 2, 1, 64), *[(512, 1, 64)] * 2])
+
+    def step(attend):
+        mapped = jax.vmap(attend, (0, None, None))
+        return jax.value_and_grad(lambda *heads: jnp.sin(mapped(*heads)).mean(), (0, 1, 2))
+
+    ours, theirs = step(jaxact.dot_product_attention), step(jax.nn.dot_product_attention)
+    assert temporary_bytes(ours, q, k, v) < len(q) * k.nbytes / 4
+    assert_close(quick_jit(ours)(q, k, v), quick_jit(theirs)(q, k, v), 1e-8)

@@ -121,8 +121,11 @@ def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:
     closed = jax.make_jaxpr(tracers)()
     ((tree, leaves, positions, trace),) = traced
     jaxpr = _compat.open_jaxpr(closed)
-    if trace() is not None:  # Something still holds one of its tracers, and a rule may.
-        jaxpr = Closures(trace()).serving(jaxpr)
+    # A trace lives on only if something holds one of its tracers, as a derivative rule may.
+    if trace() is not None and any(isinstance(x, jax.core.Tracer) for x in closed.consts):
+        closures = Closures(trace())
+        if (changed := closures.recording(jaxpr)) is not jaxpr:
+            jaxpr, context = changed, context._replace(serve_closure=closures.serve)
     results = rewrite.evaluate(jaxpr, closed.consts, context)
     for i, value in zip(positions, results[: len(positions)], strict=True):
         leaves[i] = value if isinstance(value, Array) else jnp.asarray(value)

@@ -6,13 +6,16 @@ those tracers its constants, and is then evaluated with the values that they sto
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import AbstractValue, Trace, Tracer
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import ad
@@ -21,39 +24,58 @@ from jaxact import _compat
 from jaxact._accelerate.stand_in import StandIn
 from jaxact.primitives._core.derivatives import along
 
+_NOT_SEARCHED = (type, ModuleType, FrameType, Trace, JaxprEqn, AbstractValue)
+
 
 class Closures:
     """The values that rules need of one trace, as its jaxpr is evaluated."""
 
     def __init__(self, trace: object) -> None:
-        self._trace, self._values = trace, dict[Var, Array]()
+        self._trace = trace
+        self._tracers: list[Tracer] = []  # All that the rules can reach.
+        self._needy: set[int] = set()  # The `id`s of such calls' parameters, which copies share.
+        self._values: dict[Var, Array] = {}
 
-    def serving(self, jaxpr: Jaxpr) -> Jaxpr:
-        """`jaxpr` with stand-ins for the calls whose rules need any. It has further results."""
-        captured = {id(e): self._captured_by(e) for e in jaxpr.eqns if _has_rule(e)}
-        wanted = {atom for atoms in captured.values() for atom in atoms if isinstance(atom, Var)}
-        equations, receipts = list[JaxprEqn](), list[Var]()
+    def recording(self, jaxpr: Jaxpr) -> Jaxpr:
+        """`jaxpr`, with a stand-in that records each such value; the same object if there is none.
 
-        def keep(variables: Sequence[Var], place: JaxprEqn) -> None:
-            for variable in filter(wanted.__contains__, variables):
-                receipts.append(receipt := Var(variable.aval))
-                stand_in = StandIn(place, partial(self._keep, variable))
-                equations.append(stand_in.equation([variable], [receipt]))
-
-        if not any(captured.values()):
+        Those stand-ins give further results of the jaxpr, so that they do not count as dead.
+        """
+        wanted = set[Var]()
+        for call in _calls_with_rules(jaxpr):
+            if atoms := self._captured_by(call):
+                wanted.update(atom for atom in atoms if isinstance(atom, Var))
+                self._needy.add(id(call.params))
+        if not self._needy:
             return jaxpr
-        keep(jaxpr.constvars, jaxpr.eqns[0])
-        for equation in jaxpr.eqns:
-            equations.append(self._stand_in(equation) if captured.get(id(equation)) else equation)
-            keep(equation.outvars, equation)
-        return jaxpr.replace(eqns=equations, outvars=[*jaxpr.outvars, *receipts])
+        equations, results = list[JaxprEqn](), list(jaxpr.outvars)
 
-    def _keep(self, variable: Var, value: Array) -> list[Array]:
+        def record(variables: Sequence[Var], place: JaxprEqn) -> None:
+            for variable in filter(wanted.__contains__, variables):
+                results.append(result := Var(variable.aval))
+                stand_in = StandIn(place, partial(self._record, variable))
+                equations.append(stand_in.equation([variable], [result]))
+
+        record(jaxpr.constvars, jaxpr.eqns[0])
+        for equation in jaxpr.eqns:
+            equations.append(equation)
+            record(equation.outvars, equation)
+        return jaxpr.replace(eqns=equations, outvars=results)
+
+    def serve(self, equation: JaxprEqn) -> JaxprEqn | None:
+        """A stand-in for the equation, if it has a rule that needs such values."""
+        return self._stand_in(equation) if id(equation.params) in self._needy else None
+
+    def _record(self, variable: Var, value: Array) -> list[Array]:
         self._values[variable] = value
         return [value]
 
-    def _captured_by(self, call: JaxprEqn) -> list[Var | Literal]:
+    def _captured_by(self, call: JaxprEqn) -> list[object]:
         """What the call's first derivatives read besides its operands."""
+        reached = list(_tracers_held_by(call.params))
+        if not any(_compat.is_of_trace(x, self._trace) for x in reached):
+            return []
+        self._tracers += reached
         avals = _compat.operand_avals(call)
         first = call.params.get("num_consts", 0)
         moving = [i for i, x in enumerate(avals) if i >= first and _is_inexact(x)]
@@ -63,16 +85,14 @@ class Closures:
             if _compat.is_custom_jvp(call):
                 return jax.jvp(fn, point, point)
             results, pullback = jax.vjp(fn, *point)
-            return results, pullback(
-                [ad.zeros_like_aval(jax.typeof(y).to_ct_aval()) for y in results]
-            )
+            zeros = [ad.zeros_like_aval(jax.typeof(y).to_ct_aval()) for y in results]
+            return results, pullback(zeros)
 
-        # A rule may raise anything, which matters only if the user does ask for its derivative.
-        with contextlib.suppress(Exception), _compat.revived(self._trace):
+        # If a rule raises, it is served all the same, and raises again if it is ever needed.
+        constants: Sequence[Any] = reached
+        with contextlib.suppress(Exception), _compat.revived(reached):
             constants = jax.make_jaxpr(differentiate)(*avals).consts
-            atoms = (_compat.atom_of(x, self._trace) for x in constants)
-            return [atom for atom in atoms if atom is not None]
-        return []
+        return [_compat.inside_tracer(x) for x in constants if _compat.is_of_trace(x, self._trace)]
 
     def _stand_in(self, call: JaxprEqn) -> JaxprEqn:
         wrap = self._with_jvp if _compat.is_custom_jvp(call) else self._with_vjp
@@ -110,7 +130,7 @@ class Closures:
     def _run(self, thunk: Callable[[], Any]) -> Any:
         """`thunk()`, with values for the tracers that it reads."""
         closed: ClosedJaxpr
-        with _compat.revived(self._trace):
+        with _compat.revived(self._tracers):
             closed, types = jax.make_jaxpr(thunk, return_shape=True)()
         # A rule often calls its own function, whose rule a higher derivative then runs.
         equations = [self._stand_in(e) if _has_rule(e) else e for e in closed.eqns]
@@ -119,14 +139,39 @@ class Closures:
         return jax.tree.unflatten(jax.tree.structure(types), results)
 
     def _value_of(self, constant: Any) -> Any:
-        atom = _compat.atom_of(constant, self._trace)
-        if isinstance(atom, Literal):
-            return atom.val
-        return constant if atom is None else self._values.get(atom, constant)
+        if not _compat.is_of_trace(constant, self._trace):
+            return constant
+        atom: Any = _compat.inside_tracer(constant)
+        return atom.val if isinstance(atom, Literal) else self._values.get(atom, constant)
+
+
+def _tracers_held_by(root: object) -> Iterator[Tracer]:
+    """Those in the closures and containers that it refers to, at any depth."""
+    waiting, seen = [root], set[int]()
+    while waiting:
+        if id(item := waiting.pop()) in seen or isinstance(item, _NOT_SEARCHED):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tracer):
+            yield item
+            waiting.append(_compat.inside_tracer(item))
+        elif isinstance(item, FunctionType):  # Its globals would lead everywhere.
+            waiting += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        else:
+            waiting += gc.get_referents(item)
 
 
 def _has_rule(equation: JaxprEqn) -> bool:
     return _compat.is_custom_jvp(equation) or _compat.is_custom_vjp(equation)
+
+
+def _calls_with_rules(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if _has_rule(equation):
+            yield equation
+        else:
+            for body in _compat.inner_jaxprs(equation):
+                yield from _calls_with_rules(body)
 
 
 def _is_inexact(aval: Any) -> bool:

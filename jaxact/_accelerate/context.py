@@ -176,6 +176,8 @@ class Context(NamedTuple):
     order: int = 0  # How often the jaxpr has been differentiated inside the wrapped function.
     is_backward: bool = False  # Whether it belongs to a backward pass.
     source: str = ""  # For the report: where the caller's code has the equation that holds it.
+    # Gives a stand-in for a call whose rule closes over values of the function, if any rule does.
+    serve_closure: Callable[[JaxprEqn], JaxprEqn | None] | None = None
 
     @classmethod
     def current(cls, choice: Choice) -> "Context":

@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jaxact import _compat
 from jaxact._accelerate.context import Context
 from jaxact.primitives._core.reduced import is_reduced
-from jaxact.shapes._core.sizes import is_empty, is_static
+from jaxact.shapes._core.sizes import is_empty, is_static, known_less
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+BROADCAST = "an operand is broadcast, and would have to be written out in full"
+# A copy of so few stays in the L1 cache, and is worth the accuracy of a swap.
+FEW_VALUES = 2**12
 
 
 def read_by(equations: Iterable[JaxprEqn]) -> list[Var]:
@@ -49,15 +53,6 @@ def in_order(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
             waiting.append(equation)
     assert not waiting
     return ordered
-
-
-def without_early_donations(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """A swap may read an operand later than the program did. No call before that may donate it."""
-    read_later, kept = set[Var](), []
-    for equation in reversed(equations):
-        kept.append(_compat.without_donating(equation, read_later))
-        read_later.update(read_by([equation]))
-    return kept[::-1]
 
 
 class Forward(NamedTuple):
@@ -113,6 +108,16 @@ class Graph:
                     return True
                 waiting += [y for reader in readers for y in reader.outvars]
         return False
+
+    def is_broadcast(self, atom: Any) -> bool:
+        """Whether it repeats a smaller array, and to more than a few values."""
+        producer = self.producers.get(atom) if isinstance(atom, Var) else None
+        if producer is None or producer.primitive is not primitives.broadcast_in_dim_p:
+            return False
+        source: Any = producer.invars[0]
+        return known_less(source.aval.size, atom.aval.size) and known_less(
+            FEW_VALUES, atom.aval.size
+        )
 
     def constant(self, atom: Any) -> Any:
         """The value of a literal, also after the casts that `shard_map` adds; or else None."""

@@ -23,8 +23,8 @@ _LEAST_TERMS = 32
 _FLOAT32 = np.dtype(np.float32)
 
 
-def _gains(x: Any, axes: tuple[int, ...]) -> bool:
-    if not isinstance(x, Var) or not is_plain(x) or axes == (-1,):
+def _gains(x: Any, axes: tuple[int, ...], graph: Graph) -> bool:
+    if not isinstance(x, Var) or not is_plain(x) or axes == (-1,) or graph.is_broadcast(x):
         return False
     aval: Any = x.aval
     shape = aval.shape
@@ -37,7 +37,7 @@ def sums_at(total: JaxprEqn, graph: Graph) -> Fusion | None:
         return None
     x: Any = total.invars[0]
     axes = tuple(sorted(axis - x.aval.ndim for axis in total.params["axes"]))
-    if not _gains(x, axes):
+    if not _gains(x, axes, graph):
         return None
     for square in filter(_is_square, graph.readers[x]):
         squares = graph.sole_reader(square.outvars[0])
@@ -83,7 +83,7 @@ def affine_at(centering: JaxprEqn, graph: Graph) -> Fusion | None:
         return None
     spanned = np.broadcast_shapes((1,) * len(shape), *(atom.aval.shape for atom in vectors))
     axes = tuple(axis for axis in range(-len(shape), 0) if spanned[axis] == 1)
-    if math.prod(spanned) == 1 or not _gains(x, axes):
+    if math.prod(spanned) == 1 or not _gains(x, axes, graph):
         return None
 
     def compute(read: Read, activation: Following | None) -> Array:

@@ -17,10 +17,10 @@ from jax.extend.source_info_util import new_source_info
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import activations, fusions, rules, spelled
+from jaxact._accelerate import activations, donations, fusions, rules, spelled
 from jaxact._accelerate.context import KEEPS_JAX_RULE, Context, Refusal
 from jaxact._accelerate.gradients import pullbacks
-from jaxact._accelerate.graph import Forward, Graph, live, without_early_donations
+from jaxact._accelerate.graph import Forward, Graph, live
 from jaxact._accelerate.stand_in import StandIn
 from jaxact._checkpoint import checkpoint_policy, saved_products
 from jaxact.lowering._core.setting import current_setting, use_setting
@@ -48,11 +48,15 @@ def _mark(jaxpr: Jaxpr, context: Context) -> Jaxpr:
     _report_derivatives(equations, context)
 
     replacements: dict[int, list[JaxprEqn]] = {}
-    for fusion in fusions.find(equations, Graph(equations, results, context), rules.FINDERS):
+    graph = Graph(equations, results, context)
+    for fusion in fusions.find(equations, graph, rules.FINDERS):
         replacements.update({id(equation): [] for equation in fusion.equations})
         replacements[id(fusion.place)] = [rules.fused(fusion, alone)]
     fused = [new for old in equations for new in replacements.get(id(old), [old])]
-    marked = list(map(alone, without_early_donations(fused)))
+    marked = [
+        equation if rules.is_left_to_fuse(equation, graph) else alone(equation)
+        for equation in donations.guarded(fused, jaxpr.eqns)
+    ]
     changed = any(map(operator.is_not, marked, live(jaxpr.eqns, results)))
     return jaxpr.replace(eqns=marked) if changed else jaxpr
 
@@ -69,6 +73,8 @@ def _forwards(equations: Sequence[JaxprEqn], graph: Graph) -> Iterator[Forward]:
         rule = rules.rule_for(equation, quiet)
         # JAX has no gradient for the general reduction.
         if rule is None or equation.primitive is primitives.reduce_window_p:
+            continue
+        if rules.is_left_to_fuse(equation, graph):
             continue
         if _compat.call_name(equation) is None or activations.is_jax_nn(equation):
             yield Forward(_alone(graph.context, equation), [equation])
@@ -92,6 +98,8 @@ def _alone(context: Context, equation: JaxprEqn) -> JaxprEqn:
     """An equation's stand-in, if it or a jaxpr in it may change; otherwise the equation."""
     if isinstance(equation.primitive, StandIn):
         return equation
+    if context.serve_closure is not None and (served := context.serve_closure(equation)):
+        return served
     rule, inner = rules.rule_for(equation, context), context.at(equation)
     bodies = _bodies(equation, context)
     if _compat.kind(equation) == "RematTraced":

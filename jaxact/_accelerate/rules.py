@@ -12,7 +12,7 @@ from jaxact._accelerate import activations, chains, fusions, norms, products, wi
 from jaxact._accelerate.context import Context, Family, LeftToJax
 from jaxact._accelerate.fusions import Fusion
 from jaxact._accelerate.gradients import convolutions
-from jaxact._accelerate.graph import is_supported, read_by
+from jaxact._accelerate.graph import BROADCAST, Graph, is_supported, read_by
 from jaxact._accelerate.stand_in import StandIn
 from jaxact.primitives._core.avals import conform
 from jaxact.primitives._core.reduced import is_reduced
@@ -59,6 +59,16 @@ def rule_for(equation: JaxprEqn, context: Context) -> Rule | None:
         context.leave(equation, reason)
         return None
     return rule
+
+
+def is_left_to_fuse(equation: JaxprEqn, graph: Graph) -> bool:
+    """Whether it is an activation or a log-softmax of a broadcast, which XLA need not write out."""
+    if not graph.is_broadcast(next(iter(equation.invars), None)):
+        return False
+    if isinstance(equation.primitive, StandIn) or activations.family_of(equation) is None:
+        return False
+    graph.context.leave(equation, BROADCAST)
+    return True
 
 
 def _why_not_its_types(equation: JaxprEqn) -> str | None:

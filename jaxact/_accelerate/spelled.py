@@ -71,10 +71,8 @@ def _keeps_sharding(compute: Callable[..., list[Array]], operands: Sequence[Arra
 
     try:
         jax.eval_shape(both_passes, *operands)
-    except Exception as error:
-        if _compat.is_sharding_error(error) or isinstance(error, NotImplementedError):
-            return False
-        raise
+    except Exception:  # JAX refuses a sharding with many types. Any other error comes again.
+        return False
     return True
 
 

@@ -83,7 +83,7 @@ def _both_passes(forward: Forward, backwards: Sequence[Backward], graph: Graph) 
         y, carrier.pullback, others = jax.vjp(fn, *point, has_aux=True)
         return [y, *others, carrier]
 
-    def run_backward(carrier: _Carrier, cotangent: Array, *_: Array) -> Sequence[Array]:
+    def run_backward(carrier: _Carrier, cotangent: Array) -> Sequence[Array]:
         return carrier.pullback(conform(cotangent, result.aval.to_ct_aval()))
 
     carrier = Var(ShapedArray((), np.dtype(bool)))
@@ -93,9 +93,7 @@ def _both_passes(forward: Forward, backwards: Sequence[Backward], graph: Graph) 
         places = [graph.producers[gradient.variable] for gradient in gradients.values()]
         own = [Var(gradient.variable.aval) for gradient in gradients.values()]
         first = min(places, key=graph.position)
-        # It lists all that the pullback may hold, so that none of that is donated before it.
-        operands = [carrier, cotangent, *swap.invars, *swap.outvars]
-        backward = StandIn(first, run_backward).equation(operands, own)
+        backward = StandIn(first, run_backward).equation([carrier, cotangent], own)
         stand_ins.append(_Placed(backward, first))
         for place, term, (variable, others) in zip(places, own, gradients.values(), strict=True):
             total = StandIn(place, partial(_total, variable.aval))

@@ -15,13 +15,11 @@ from jax.typing import DTypeLike
 
 from jaxact import _compat
 from jaxact._accelerate.context import Family, LeftToJax
+from jaxact._accelerate.graph import BROADCAST, FEW_VALUES
 from jaxact._accelerate.patterns.axes import Labels
 from jaxact._accelerate.patterns.nodes import Node, Scope
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.shapes._core.sizes import Dim, Shape, is_static
-
-# A copy of so few stays in the L1 cache, and is worth the accuracy of a swap.
-_FEW_VALUES = 2**12
 
 EITHER, SHARED = Primitive("either"), Primitive("shared")
 EITHER.def_abstract_eval(lambda first, *_: first)
@@ -78,8 +76,8 @@ class Operand(NamedTuple):
         size = size_of(atom for group in axes for atom in group)
         if size == size_of(self.atoms):
             return
-        if not is_static(size, room) or size > max(room, _FEW_VALUES):
-            raise LeftToJax("an operand is broadcast, and would have to be written out in full")
+        if not is_static(size, room) or size > max(room, FEW_VALUES):
+            raise LeftToJax(BROADCAST)
 
 
 def rearranged(x: Array, atoms: Labels, wanted: Labels, shape: Shape) -> Array:

@@ -81,7 +81,7 @@ def call_kernel(
 
 
 def call_elementwise(kernel: str, operands: Sequence[Array], **attributes: Attribute) -> Array:
-    """The same for a kernel whose one result is like its first operand, and may overwrite that."""
+    """The same for a kernel whose one result is like its operands, and may overwrite them."""
     result = ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
     return _mappable(_Kernel(kernel, is_elementwise=True), [result], attributes)(*operands)[0]
 
@@ -179,9 +179,7 @@ def _custom_call(name: str) -> Primitive:
         given = {"kernel": kernel.name, "digest": library.source_digest(), **_encoded(attributes)}
         # XLA takes an alias as an order, and first copies an operand that it may not overwrite.
         in_place = (
-            kernel.is_elementwise
-            and ctx.avals_in[0].shape == ctx.avals_out[0].shape
-            and _compat.donates_buffer_like(ctx, values[0])
+            kernel.is_elementwise and len(values) == 1 and _compat.donates_all_like(ctx, values[0])
         )
         call = jax.ffi.ffi_lowering(
             f"jaxact_{kernel.name}", operand_output_aliases={0: 0} if in_place else {}

@@ -21,4 +21,5 @@ attention = FusedOperator(
     linear=(2,),
     inline=inline.attention,
     splits=shapes.examples_and_heads,
+    decomposes_to_share=True,
 )

@@ -53,6 +53,8 @@ class FusedOperator:
       linear: those in which y is linear, so that `jax.linear_transpose` takes it as it is.
       inline: `(*operands, **params) -> y` for `implementation("inline")`, if not the decomposition.
       splits: the axes along which the operands may be split, as for `define`.
+      decomposes_to_share: as for `define`, of the tangent. It suits a decomposition that keeps
+        the operands apart.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class FusedOperator:
         linear: Collection[int] = (),
         inline: Formula | None = None,
         splits: SplitRule = lambda *_, **__: (),
+        decomposes_to_share: bool = False,
     ) -> None:
         arity = arity_of(shape_rule)
         assert arity is not None, "The shape rule must name its operands."
@@ -98,6 +101,7 @@ class FusedOperator:
             jvp=self._tangent_jvp,
             transpose=self._tangent_transpose,
             batched=self._tangent_batched,
+            decomposes_to_share=decomposes_to_share,
             multiple_results=True,
         )
         self._gradient = define(

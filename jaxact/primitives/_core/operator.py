@@ -31,7 +31,7 @@ from jaxact.lowering._core.setting import (
 from jaxact.primitives._core import avals
 from jaxact.primitives._core.computed import Computed, Forms, Results
 from jaxact.primitives._core.shards import Merge
-from jaxact.primitives._core.vmaps import Linear, Tangents, Vmaps
+from jaxact.primitives._core.vmaps import Linear, Tangents, Vmaps, shares_much
 from jaxact.shapes._core.axes import ShapeRule, SplitRule
 
 # `(primals, tangents, **params) -> (results, their tangents)`, with None for a zero, in and out.
@@ -57,6 +57,7 @@ def define(
     splits: SplitRule | None = None,
     merge: Merge | None = None,
     only_selects: bool = False,
+    decomposes_to_share: bool = False,
 ) -> "Operator":
     """Builds the primitive `jaxact_<name>`.
 
@@ -73,13 +74,15 @@ def define(
       splits: gives the axes along which a kernel may run on each device's shard.
       merge: joins the devices' results along such an axis that a result lacks, if not by a sum.
       only_selects: whether it does no arithmetic, so that `checkify` lets a NaN pass through it.
+      decomposes_to_share: whether a `vmap` that shares large `batched` operands maps the last
+        candidate instead. Transposed, the primitive would give each example a cotangent of them.
     """
     forms = Forms(candidates, inline or candidates[-1].run, splits, merge)
     operator = Operator(name, shape_rule, forms, jvp, transpose, batched, multiple_results)
     primitive = operator.primitive
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(operator._abstract_eval)
-    batching.primitive_batchers[primitive] = operator._batch
+    batching.primitive_batchers[primitive] = partial(operator._batch, decomposes_to_share)
     # JAX drops `custom_jvp` rules in places, such as second derivatives through `scan`, so the
     # primitive carries the same rule itself.
     ad.primitive_jvps[primitive] = partial(operator._jvp, ad.Zero)
@@ -128,6 +131,7 @@ class Operator(Computed):
 
     def _batch(
         self,
+        decomposes_to_share: bool,
         operands: Sequence[Array],
         dims: Sequence[int | None],
         *,
@@ -138,8 +142,12 @@ class Operator(Computed):
         batched = range(len(operands)) if self._batched is None else self._batched
         if callable(batched):
             batched = batched(len(operands), **params)
-        operands, vmaps = vmaps.add(operands, dims, batched)
-        results = self.bind(*operands, setting=setting, vmaps=vmaps, **params)
+        if decomposes_to_share and shares_much(operands, dims, batched):
+            formula = self.computation(self.candidates[-1], setting, vmaps, params)
+            results = self._from_list(jax.vmap(formula, tuple(dims))(*operands))
+        else:
+            operands, vmaps = vmaps.add(operands, dims, batched)
+            results = self.bind(*operands, setting=setting, vmaps=vmaps, **params)
         return results, self._from_list([0] * len(self._as_list(results)))
 
     def _linear_jvp(

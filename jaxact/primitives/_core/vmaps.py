@@ -47,12 +47,8 @@ class Vmaps:
         """
         spanned = [i for i, dim in enumerate(dims) if dim is not None]
         size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-        mapped = sum(operands[i].size for i in spanned)
-        copied = sum(
-            x.size * size for i, x in enumerate(operands) if i in batched and i not in spanned
-        )
-        is_wasteful = known_less(_MOST_COPIES * mapped, copied)
-        absorbed = not self.levels and all(i in batched for i in spanned) and not is_wasteful
+        absorbed = not self.levels and all(i in batched for i in spanned)
+        absorbed = absorbed and not shares_much(operands, dims, batched)
         with_axis = batched if absorbed else spanned
         # `jax.vmap`, which the rules go through, cannot map over a reduced array.
         moved = [
@@ -130,3 +126,13 @@ class Vmaps:
 
 def _in_axes(level: Sequence[bool]) -> tuple[int | None, ...]:
     return tuple(0 if has_axis else None for has_axis in level)
+
+
+def shares_much(
+    operands: Sequence[Array], dims: Sequence[int | None], among: Collection[int]
+) -> bool:
+    """Whether those `among` the operands that a `vmap` shares would dwarf the rest if broadcast."""
+    mapped = [(x, dim) for x, dim in zip(operands, dims, strict=True) if dim is not None]
+    size = next(x.shape[dim] for x, dim in mapped)
+    copied = sum(x.size * size for i, x in enumerate(operands) if i in among and dims[i] is None)
+    return known_less(_MOST_COPIES * sum(x.size for x, _ in mapped), copied)
