@@ -67,8 +67,8 @@ gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu-check:
 	timeout 20 $(PYTHON) -c 'import jax; print(jax.devices("gpu")[0].device_kind, jax.__version__)'
 	failed=0; \
-	timeout 240 $(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 --dist worksteal \
-		-W 'ignore:jaxact runs more slowly' $(GPU_TESTS:%=tests/test_%.py) || failed=1; \
+	timeout -s INT -k 10 230 $(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 \
+		--dist worksteal -W 'ignore:jaxact runs more slowly' $(GPU_TESTS:%=tests/test_%.py) || failed=1; \
 	timeout 100 $(PYTHON) bench/accuracy.py --stride 1021 || failed=1; \
 	timeout 170 $(PYTHON) bench/gpu_timings.py || failed=1; \
 	exit $$failed
