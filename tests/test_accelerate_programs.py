@@ -271,24 +271,28 @@ def build(layers, transformations, depth, wrap):
     return fn
 
 
-def check(seed):
+def check(seed, jit=quick_jit):
     """In float64 only a wrong swap can make a difference. Fusions and kernels need float32."""
     program, rng = draw(seed), np.random.default_rng(seed)
     dtype = np.float32 if seed % len(LAYERS) % 2 == seed // len(LAYERS) % 2 else np.float64
     args = rng.normal(size=SHAPE).astype(dtype), rng.uniform(0.5, 1.5, 4).astype(dtype)
     functions = build(*program, lambda fn: fn), build(*program, accelerate)
     with on_cpu(), jax.enable_x64(dtype == np.float64):
-        traced = [quick_jit(fn).trace(*args) for fn in functions]
+        traced = [jit(fn).trace(*args) for fn in functions]
         plain, fast = (one.lower().compile() for one in traced)
         want, got = plain(*args), fast(*args)
+    # Without optimisations XLA can round x in two ways, and JAX's slope of a maximum is then 0 / 0.
+    if jit is quick_jit and np.isnan([want, got]).any():
+        return check(seed, jax.jit)
     assert any(uses_in(traced[1].jaxpr))
-    assert np.isfinite(want).all() and got.dtype == want.dtype
+    assert np.isfinite(want).all(), "The plain program overflows."
+    assert got.dtype == want.dtype
     if dtype == np.float64:
         assert_close(got, want, 1e-8)
     elif not np.allclose(got, want, rtol=0, atol=1e-5):
         # Derivatives magnify roundings, JAX's as well. Its result in float64 shows by how much.
         with on_cpu(), jax.enable_x64(True):
-            exact = np.asarray(quick_jit(functions[0])(*(np.float64(x) for x in args)))
+            exact = np.asarray(jit(functions[0])(*(np.float64(x) for x in args)))
         assert_close(got, exact, 1e-5 + 16 * np.abs(np.asarray(want) - exact).max())
     before, after = (one.memory_analysis().temp_size_in_bytes for one in (plain, fast))
     # Accurate derivatives may store a few more arrays. A broadcast that is written out is 64.

@@ -190,3 +190,21 @@ def test_the_backward_pass_keeps_one_number_for_each_row(dtype, smoothing):
         with on_cpu():
             step = jax.jit(jax.value_and_grad(lambda x: fn(x).mean())).lower(np.asarray(x))
         assert step.compile().memory_analysis().temp_size_in_bytes < x.size
+
+
+@pytest.mark.parametrize("shape", [(64, 4), (33, 37)])
+@pytest.mark.parametrize("name", ["logsumexp", "log_softmax"])
+def test_logits_that_xla_rounds_differently_for_each_reduction(name, shape):
+    """Without LLVM's optimisations, only some loops fuse this multiply-add."""
+    unoptimised = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    a, b, c, d = np.random.default_rng(0).standard_normal((4, *shape), np.float32)
+    got = run(
+        "cpu",
+        lambda a, b, c, d: getattr(jaxact, name)((a * b + c) * d[0], -1),
+        a,
+        b,
+        c,
+        d,
+        jit=unoptimised,
+    )
+    assert_close(got, getattr(jax.nn, name)((a * b + c) * d[0], -1))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank, widen
-from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift
+from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift, sum_in_parts
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._softmax import IGNORED, is_class
 
@@ -22,9 +22,8 @@ def _top(x: Array, axes: Sequence[int]) -> Array:
 
 
 def _rest(shifted: Array, axes: Sequence[int]) -> Array:
-    ties = row_sum((shifted == 0).astype(shifted.dtype), axes)
-    # If both sums made the same comparison, XLA would write it to memory for both to read.
-    return jnp.maximum(ties, 1) - 1 + row_sum(jnp.where(shifted >= 0, 0, jnp.exp(shifted)), axes)
+    ties, rest = sum_in_parts(shifted, axes)
+    return ties - 1 + rest
 
 
 def logsumexp(x: Array, *, save: bool, axes: Sequence[int]) -> list[Array]:

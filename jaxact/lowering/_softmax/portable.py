@@ -3,6 +3,7 @@
 `scale` is the inverse of a temperature other than 1.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -36,6 +37,19 @@ def row_sum(x: Array, axes: Sequence[int]) -> Array:
     return x.sum(axes, keepdims=True)
 
 
+def sum_in_parts(shifted: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """`sum(exp(shifted))` as a count from 1 up, and a rest that keeps the digits of small terms.
+
+    XLA may compute x anew for the maximum and for each sum, and round it differently each time. So
+    the largest entry is only near 0, where its exp is `1 + shifted`.
+    """
+    near = -math.sqrt(jnp.finfo(shifted.dtype).eps) / 4
+    ones = row_sum((shifted > near).astype(shifted.dtype), axes)
+    # If both sums made the same comparison, XLA would write it to memory for both to read.
+    rest = row_sum(jnp.where(shifted <= near, jnp.exp(shifted), shifted), axes)
+    return jnp.maximum(ones, 1), jnp.where(ones == 0, jnp.maximum(rest - 1, 0), rest)
+
+
 def softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
     weights = jnp.exp(_shifted(x, scale, axes))
     y = weights * (1 / jnp.maximum(row_sum(weights, axes), 1))
@@ -44,9 +58,7 @@ def softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Arr
 
 def log_softmax(x: Array, scale: Array | None = None, *, axes: Sequence[int]) -> Array:
     shifted = _shifted(x, scale, axes)
-    # The sum is kept in two parts, so that its logarithm keeps a rest far below the largest entry.
-    ties = jnp.maximum(row_sum((shifted == 0).astype(shifted.dtype), axes), 1)
-    rest = row_sum(jnp.where(shifted == 0, 0, jnp.exp(shifted)), axes)
+    ties, rest = sum_in_parts(shifted, axes)
     total = ties + rest
     log_total = jnp.log(total) + (rest - (total - ties)) / total
     return jnp.where(x == -np.inf, -np.inf, shifted - log_total).astype(x.dtype)
