@@ -53,7 +53,9 @@ def norm_and_its_mean(x, w):
     return (x - mean) * lax.rsqrt(variance + 0.1) * w + jnp.sin(mean) * variance
 
 
-def softmax(x, sum_axis=-1):
+def softmax(x, w, sum_axis=-1):
+    # XLA would compute a product twice, with two roundings, and JAX then misses its maximum.
+    x = x / (1 + jnp.square(w * jnp.cos(x)))
     weights = jnp.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(sum_axis, keepdims=True)
 
@@ -175,7 +177,7 @@ LAYERS = [
     lambda x, w: jax.nn.elu(x + w),
     lambda x, w: jax.nn.log_softmax(x * w, 1),
     lambda x, w: x - jax.nn.logsumexp(x, (1, 3), keepdims=True),
-    lambda x, w: softmax(x * w),
+    softmax,
     lambda x, w: x + norm(x, w, -1),
     lambda x, w: jnp.tanh(norm(x, w, (0, 1, 2))),
     lambda x, w: norm(x, w, (1, 2)),
@@ -203,7 +205,7 @@ LAYERS = [
     partial(gradients_inside, in_scan, jax.nn.softplus),
     partial(gradients_inside, in_cond, jax.nn.elu),
     # Near misses.
-    lambda x, w: softmax(x * w, sum_axis=-2),
+    partial(softmax, sum_axis=-2),
     lambda x, w: norm(x, w, -1, variance_axes=-2),
     lambda x, w: norm(x, w, -1, eps=w[0] ** 2),
     lambda x, w: attention(x, w, change=lambda weights: weights * (MATRIX > 0)),
@@ -271,19 +273,16 @@ def build(layers, transformations, depth, wrap):
     return fn
 
 
-def check(seed, jit=quick_jit):
+def check(seed):
     """In float64 only a wrong swap can make a difference. Fusions and kernels need float32."""
     program, rng = draw(seed), np.random.default_rng(seed)
     dtype = np.float32 if seed % len(LAYERS) % 2 == seed // len(LAYERS) % 2 else np.float64
     args = rng.normal(size=SHAPE).astype(dtype), rng.uniform(0.5, 1.5, 4).astype(dtype)
     functions = build(*program, lambda fn: fn), build(*program, accelerate)
     with on_cpu(), jax.enable_x64(dtype == np.float64):
-        traced = [jit(fn).trace(*args) for fn in functions]
+        traced = [quick_jit(fn).trace(*args) for fn in functions]
         plain, fast = (one.lower().compile() for one in traced)
         want, got = plain(*args), fast(*args)
-    # Without optimisations XLA can round x in two ways, and JAX's slope of a maximum is then 0 / 0.
-    if jit is quick_jit and np.isnan([want, got]).any():
-        return check(seed, jax.jit)
     assert any(uses_in(traced[1].jaxpr))
     assert np.isfinite(want).all(), "The plain program overflows."
     assert got.dtype == want.dtype
@@ -292,7 +291,7 @@ def check(seed, jit=quick_jit):
     elif not np.allclose(got, want, rtol=0, atol=1e-5):
         # Derivatives magnify roundings, JAX's as well. Its result in float64 shows by how much.
         with on_cpu(), jax.enable_x64(True):
-            exact = np.asarray(jit(functions[0])(*(np.float64(x) for x in args)))
+            exact = np.asarray(quick_jit(functions[0])(*(np.float64(x) for x in args)))
         assert_close(got, exact, 1e-5 + 16 * np.abs(np.asarray(want) - exact).max())
     before, after = (one.memory_analysis().temp_size_in_bytes for one in (plain, fast))
     # Accurate derivatives may store a few more arrays. A broadcast that is written out is 64.
