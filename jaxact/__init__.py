@@ -71,7 +71,7 @@ from jaxact.primitives._softmax.loss_functions import (
 )
 from jaxact.shapes import ShapeError as ShapeError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if not _typing.TYPE_CHECKING:  # A type checker reads each `name as name` above as an export.
     __all__ = sorted([*_public.publish(__name__), "mx", "shapes", "testing"])

@@ -47,7 +47,6 @@ def calls_a_kernel(lowered):
     [
         ("auto", "native", "gpu"),
         ("XLA", "cpu", "gpu"),
-        ("decomposed", "cpu", "gpu"),
         ("portable", "portable", "portable"),
     ],
 )
@@ -91,7 +90,7 @@ def test_the_setting_nests_and_is_in_jit_s_cache_key():
 def test_the_setting_is_thread_local():
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
         before = executor.submit(choices, pool, WIDE).result()
-        with jaxact.implementation("decomposed" if before[0][1] == "portable" else "portable"):
+        with jaxact.implementation("xla" if before[0][1] == "portable" else "portable"):
             assert executor.submit(choices, pool, WIDE).result() == before != choices(pool, WIDE)
 
 

@@ -173,15 +173,6 @@ def test_each_convolution_is_one_call_of_cudnn(sample):
     assert len(products(training_step(sample))) == 3
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_decomposed_is_another_name_for_xla(platform):
-    def program(name):
-        with jaxact.implementation(name):
-            return training_step(PRODUCTS[2], platform=platform)
-
-    assert program("decomposed") == program("xla")
-
-
 @pytest.mark.parametrize(
     "name, forms",
     [

@@ -2,13 +2,16 @@
 
 import inspect
 import json
+import operator
 import pickle
 import pkgutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from harness import python
+from jax.tree_util import Partial
 
 import jaxact
 
@@ -52,3 +55,11 @@ def test_a_new_pickle_names_no_internal_module():
         (jaxact.BatchStats(*np.ones((3, 1))), jaxact.gelu, jaxact.shapes.conv_shape)
     )
     assert b"jaxact._" not in data and b"primitives" not in data and b"shapes._" not in data
+
+
+def test_a_wrapped_model_loads_with_its_choice():
+    """The file holds `wrapped`, as below, and `relu`."""
+    wrapped = jaxact.accelerate(Partial(operator.mul, np.float32([2, 3])), skip="norm")
+    layer, activation = pickle.loads((RELEASED / "model.pickle").read_bytes())
+    assert jax.tree.structure(layer) == jax.tree.structure(wrapped)
+    assert activation(layer(np.float32([1, -1]))).tolist() == [2, 0]

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxact import _compat
 from jaxact.shapes._core.arguments import one_of
 
-Implementation: TypeAlias = Literal["auto", "xla", "portable", "inline", "decomposed"]
+Implementation: TypeAlias = Literal["auto", "xla", "portable", "inline"]
 IMPLEMENTATIONS: tuple[Implementation, ...] = get_args(Implementation)
 
 
@@ -41,12 +41,11 @@ def implementation(name: Implementation) -> AbstractContextManager[None]:
     swaps, whether the block is around the wrapped function or inside it.
 
     Args:
-      name: `"auto"` takes the fastest lowering that supports each call. `"xla"`, also named
-        `"decomposed"`, takes the platform's tuned StableHLO without native kernels, and
-        `"portable"` the plain formula. Under `"inline"` every operator traces to JAX's own
-        operations and derivative rules, without jaxact's error bounds, and `accelerate` changes
-        nothing. That is for tools that read programs, such as FLOP counts, `jet`, K-FAC, Quax and
-        ONNX export.
+      name: `"auto"` takes the fastest lowering that supports each call. `"xla"` takes the
+        platform's tuned StableHLO without native kernels, and `"portable"` the plain formula.
+        Under `"inline"` every operator traces to JAX's own operations and derivative rules,
+        without jaxact's error bounds, and `accelerate` changes nothing. That is for tools that
+        read programs, such as FLOP counts, `jet`, K-FAC, Quax and ONNX export.
 
     Returns:
       A context manager.
