@@ -45,6 +45,8 @@ target_compile_definitions(runtime PRIVATE JAXACT_DIGEST="${digest}")
 function(add_kernels isa)
   add_library(${isa} MODULE $<TARGET_OBJECTS:runtime> ${sources})
   target_compile_options(${isa} PRIVATE ${ARGN})
+  # Parsing these takes as long as compiling most files does.
+  target_precompile_headers(${isa} PRIVATE "${lowering}/_native/src/simd.h" <cmath> <memory>)
   target_link_libraries(${isa} PRIVATE Threads::Threads)
   set_target_properties(${isa} PROPERTIES PREFIX kernels_ SUFFIX .so)
   install(TARGETS ${isa} DESTINATION jaxact/lowering/_native)

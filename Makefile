@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: gpu-check large sanitize
+.PHONY: kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
@@ -99,18 +99,23 @@ include tools/toolchains.mk
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The package without its kernels, for the targets that need none. It never replaces a build.
+# The package without its kernels. It finds them once they are installed beside it.
 $(VENV)/linked: pyproject.toml | $(BIN)/python
-	test -e $(VENV)/built || $(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
+	$(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
 	touch $@
 
+kernels: $(VENV)/built  # Compiles only what has changed.
+
 # If `demo` goes on without kernels, the next target tries again.
-$(VENV)/built: $(VENV)/linked $(NATIVE)
-	@echo "Building jaxact's kernels into $(VENV), which takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
-	if $(BIN)/python -c 'import jaxact; exit(not jaxact.load_native())'; then touch $@; fi
+$(VENV)/built: $(VENV)/kernels.installed $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH"; \
+	cmake -S . -B $(VENV)/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-DCMAKE_INSTALL_PREFIX="$$(python -c 'import site; print(site.getsitepackages()[0])')" \
+	&& cmake --build $(VENV)/kernels --target install \
+	&& touch $@ || test $(JAXACT_REQUIRE_KERNELS) = 0
 
 # Asked for by name, pip keeps the package above and adds only the extra's requirements.
-$(VENV)/%.installed: $(VENV)/linked | $(wildcard $(VENV)/built)
+$(VENV)/%.installed: $(VENV)/linked
 	$(BIN)/pip install --quiet 'jaxact[$*]'
 	touch $@
