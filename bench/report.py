@@ -60,22 +60,21 @@ def summary(rows: list[Row]) -> str:
         if row["set"] == "drawn":
             groups.setdefault(row["family"], []).append(row)
 
-    def cell(ratios: list[float]) -> str:
-        if not ratios:
-            return ""
-        losses = f"{sum(ratio < 0.8 for ratio in ratios)} of {len(ratios)}"
-        return f"{geometric_mean(ratios):.2f}×, {min(ratios):.2f}×, {losses}"
+    def cells(ratios: list[float]) -> list[str]:
+        mean, losses = geometric_mean(ratios), sum(ratio < 0.8 for ratio in ratios)
+        return [str(len(ratios)), f"{mean:.2f}×", f"{min(ratios):.2f}×", str(losses)]
 
     comparisons = {
         "against PyTorch": ("torch",),
         "against stock JAX": ("jax",),
         "`accelerate` against stock JAX": ("jax", "accelerate"),
     }
-    lines = [
-        [name, *(cell(speedups(group, *pair)) for pair in comparisons.values())]
-        for name, group in groups.items()
-    ]
-    return _table(["rows", *comparisons], lines)
+    tables = []
+    for title, pair in comparisons.items():
+        ratios = {name: speedups(group, *pair) for name, group in groups.items()}
+        if lines := [[name, *cells(each)] for name, each in ratios.items() if each]:
+            tables.append(_table([title, "pairs", "mean", "worst", "pairs under 0.8"], lines))
+    return "\n\n".join(tables)
 
 
 def details(rows: list[Row], ceilings: dict[str, float]) -> str:

@@ -18,19 +18,17 @@ def results(x: Any, kernel: Any, dy: Any, *, precision: str | None = None) -> li
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    print("| channels | value | data gradient | kernel gradient |\n|---|---|---|---|")
+    print("| channels | form | value | data gradient | kernel gradient |\n|---|---|---|---|---|")
     for channels in CHANNELS:
         image, kernel = (8, 28, 28, channels), (3, 3, channels, channels)
         arrays = [rng.standard_normal(shape, np.float32) for shape in (image, kernel, image)]
         assert {use.form for use in jaxact.explain(jaxact.conv, *arrays[:2])} == {"winograd_kernel"}
         with jax.enable_x64(True):
             exact = results(*(array.astype(np.float64) for array in arrays))
-        forms = results(*arrays), results(*arrays, precision="highest")
-        cells = [
-            " / ".join(f"{np.linalg.norm(y - true) / np.linalg.norm(true):.1e}" for y in ys)
-            for true, *ys in zip(exact, *forms, strict=True)
-        ]
-        print(f"| {channels} | {' | '.join(cells)} |")
+        for form, precision in ("Winograd's", None), ("direct", "highest"):
+            pairs = zip(results(*arrays, precision=precision), exact, strict=True)
+            cells = [f"{np.linalg.norm(y - true) / np.linalg.norm(true):.1e}" for y, true in pairs]
+            print(f"| {channels} | {form} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
