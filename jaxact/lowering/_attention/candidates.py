@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxact.lowering._attention import cudnn, native, portable
 from jaxact.lowering._core.dispatch import GPU, Candidate, Declines, Formula, Target
@@ -73,19 +73,16 @@ def _gradient_of(fn: Callable[..., Array]) -> Formula:
 
 
 def _cudnn(otherwise: Callable[..., Array], *operands: Array, options: Options) -> Array:
-    def branch(fn: Callable[..., Array]) -> Callable[[], list[Array]]:
-        return lambda: [fn(*operands, options=options)]
-
-    return cudnn.if_finite(operands[:3], branch(cudnn.attention), branch(otherwise))[0]
+    branches = (partial(fn, *operands, options=options) for fn in (cudnn.attention, otherwise))
+    return lax.cond(cudnn.are_finite(operands[:3]), *branches)
 
 
 def _cudnn_gradient(
     otherwise: Callable[..., Array], dy: Array, *arrays: Array, **params: Any
 ) -> list[Array]:
-    def branch(fn: Callable[..., Array]) -> Callable[[], Any]:
-        return partial(_gradient_of(fn), dy, *arrays, **params)
-
-    return cudnn.if_finite(arrays[:3], branch(cudnn.attention), branch(otherwise))
+    gradients = map(_gradient_of, (cudnn.attention, otherwise))
+    branches = (partial(fn, dy, *arrays, **params) for fn in gradients)
+    return lax.cond(cudnn.are_finite(arrays[:3]), *branches)
 
 
 def _about_gradient(question: Declines) -> Declines:

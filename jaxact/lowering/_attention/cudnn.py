@@ -4,7 +4,7 @@ That kernel lets a masked NaN through, and gives a query with no key the mean of
 runs only if all operands turn out to be finite, and such queries are then set to zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -59,11 +59,9 @@ def attention(*operands: Array, options: Options) -> Array:
     return y if others is None or allowed is None else jnp.where(sees_a_key(allowed), y, 0)
 
 
-def if_finite(
-    heads: Sequence[Array], fused: Callable[[], list[Array]], otherwise: Callable[[], list[Array]]
-) -> list[Array]:
-    """`fused()` if the queries, keys and values in `heads` are all finite."""
-    return lax.cond(jnp.stack([jnp.isfinite(x).all() for x in heads]).all(), fused, otherwise)
+def are_finite(heads: Sequence[Array]) -> Array:
+    """Whether the kernel may run on these queries, keys and values."""
+    return jnp.stack([jnp.isfinite(x).all() for x in heads]).all()
 
 
 def _generations() -> set[int]:
