@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import assert_close, on_cpu, python, quick_jit, temporary_bytes
+from harness import on_cpu, python, quick_jit, temporary_bytes
 from jax import lax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
+from plain_jax import assert_same, assert_same_with_gradients, gradient, normal, operators
 
 import jaxact
 from jaxact import accelerate
 
-RNG = np.random.default_rng(0)
 LOWEST = np.finfo(np.float32).min
 
 
@@ -25,34 +25,6 @@ LOWEST = np.finfo(np.float32).min
 def kernels_on_cpu():
     with on_cpu():
         yield
-
-
-def normal(*shape):
-    return RNG.standard_normal(shape, np.float32)
-
-
-def operators(fn, *args):
-    return {record.operator for record in jaxact.explain(accelerate(fn), *args)}
-
-
-def gradient(fn, argnums=0):
-    return jax.grad(lambda *args: jnp.sin(fn(*args)).sum(), argnums)
-
-
-def assert_same(fn, *args, outside=lambda fn: fn, tolerance=2e-5):
-    """Compares `outside(accelerate(fn))` with `outside(fn)`."""
-    got, want = (quick_jit(outside(f))(*args) for f in (accelerate(fn), fn))
-    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
-    assert_close(got, want, tolerance)
-    return got
-
-
-def assert_same_with_gradients(fn, *args, tolerance=2e-5):
-    """The gradients are taken both outside `accelerate` and inside it."""
-    floats = tuple(i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating))
-    assert_same(fn, *args, tolerance=tolerance)
-    assert_same(fn, *args, outside=partial(gradient, argnums=floats), tolerance=tolerance)
-    assert_same(gradient(fn, floats), *args, tolerance=tolerance)
 
 
 # Operands of several types.
@@ -227,118 +199,6 @@ def test_a_wide_label_does_not_wrap_round_to_a_class():
     assert np.isnan(loss).tolist() == [True, True, True, False]
 
 
-# Users' own rules.
-
-
-def with_slope(slope, fn=lambda x: x):
-    ruled = jax.custom_jvp(fn)
-    ruled.defjvps(lambda tangent, *_: slope * tangent)
-    return ruled
-
-
-def test_a_rule_on_a_cotangent_holds():
-    def fn(c, x):
-        return jax.vjp(jnp.tanh, x)[1](with_slope(-1)(c))[0]
-
-    assert jax.grad(accelerate(fn))(1.0, 0.0) == -1
-
-
-@pytest.mark.parametrize("layer", [jnp.tanh, jax.nn.softplus, jax.nn.softmax, jax.nn.standardize])
-@pytest.mark.parametrize("identity", [lambda x: x, jnp.real], ids=["own", "jax"])
-def test_values_that_differ_only_in_their_rules_are_kept_apart(layer, identity):
-    def fn(c, x):
-        ruled = [with_slope(slope, identity) for slope in (-1, 3)]
-        _, pullback = jax.vjp(layer, x)
-        by_cotangent = [pullback(jnp.sin(one(c)))[0] for one in (identity, *ruled)]
-        by_point = [jax.vjp(layer, one(x))[1](c)[0] for one in ruled]
-        return jnp.stack([*by_cotangent, *by_point])
-
-    assert_same(fn, normal(3, 4), normal(3, 4), outside=partial(gradient, argnums=(0, 1)))
-
-
-def masked_backward(x):
-    mask = x > 0
-
-    @jax.custom_vjp
-    def gate(y):
-        return y
-
-    gate.defvjp(lambda y: (gate(y), None), lambda _, c: (c * mask,))
-    return jnp.tanh(gate(x))
-
-
-def masked_tangent(x):
-    mask = jax.nn.sigmoid(x) > 0.4
-    return jnp.tanh(with_slope(mask.astype(x.dtype))(x))
-
-
-def masked_residual(x):
-    @jax.custom_vjp
-    def gate(y, count):
-        return y * count, count
-
-    gate.defvjp(
-        lambda y, count: ((y * count, count), weights * y),
-        lambda saved, cotangents: (cotangents[0] * saved * made_later, None),
-    )
-    weights = jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
-    y, _ = gate(jnp.tanh(x), jnp.int32(2))
-    made_later = y > 0
-    return y
-
-
-def masked_in_a_checkpoint(x):
-    return jnp.tanh(jax.checkpoint(with_slope((x > 0).astype(x.dtype), jnp.sin))(x))
-
-
-def masked_custom_gradient(x):
-    mask = x > 0
-    return jnp.tanh(jax.custom_gradient(lambda y: (y * mask, lambda c: c * ~mask))(x))
-
-
-CLOSURES = [
-    masked_backward,
-    masked_tangent,
-    masked_residual,
-    masked_in_a_checkpoint,
-    masked_custom_gradient,
-    jax.vmap(jax.vmap(masked_tangent)),
-]
-
-
-@pytest.mark.parametrize("fn", CLOSURES)
-def test_a_rule_may_close_over_values_of_the_function(fn):
-    x = normal(2, 4)
-    assert "jaxact_tanh" in operators(fn, x)
-    assert_same_with_gradients(fn, x)
-    assert_same(fn, x, outside=lambda fn: gradient(accelerate(fn)))
-    assert_close(gradient(accelerate(fn))(x), gradient(fn)(x))
-
-
-@pytest.mark.parametrize("fn", [masked_backward, masked_tangent])
-def test_such_a_rule_has_higher_derivatives(fn):
-    assert_same(fn, normal(8), outside=lambda fn: gradient(gradient(fn)))
-
-
-@pytest.mark.parametrize("inner", [jax.jit, lambda fn: lambda x: lax.map(fn, x[None])])
-def test_such_a_rule_in_an_inner_program_sees_each_call_s_values(inner):
-    def fn(x):
-        gate = with_slope(x > 0)
-        return inner(lambda y: jnp.tanh(gate(y)))(x)
-
-    for x in normal(2, 8):
-        assert_close(gradient(accelerate(fn))(x), gradient(fn)(x))
-
-
-def test_a_rule_that_raises_is_no_obstacle_to_the_value():
-    def fn(x):
-        mask, gate = x > 0, jax.custom_vjp(lambda y: y)
-        gate.defvjp(lambda y: (y, None), lambda *_: mask.no_such_method())
-        return jnp.tanh(gate(x))
-
-    assert_same(fn, normal(8))
-
-
 # Broadcast operands.
 
 
@@ -412,53 +272,6 @@ def test_the_gradient_of_a_diffrax_step():
         return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.5, y, w, max_steps=4).ys.sum()
 
     assert_same(jax.grad(loss), normal(4, 4) / 4, normal(3, 4))
-
-
-# Donations.
-
-DONORS = {
-    "jit": jax.jit(lambda a: a * 0.5, donate_argnums=0),
-    "jit with a swap": jax.jit(jnp.tanh, donate_argnums=0),
-    "of an alias": lambda a: DONORS["jit"](lax.stop_gradient(a)),
-    "in a checkpoint": jax.checkpoint(lambda a: DONORS["jit"](a)),
-    "device_put": lambda a: jax.device_put(a, donate=True),
-}
-
-
-def product_first(donor, x, w):
-    y, w = x @ w, donor(w)
-    return jax.nn.relu(y), w
-
-
-def product_and_later_bias(donor, x, w):
-    y = x @ w
-    return jax.nn.relu(y + donor(w)[0])
-
-
-def scores_first(donor, x, w):
-    scores = x @ w.T
-    return jax.nn.softmax(scores) @ donor(w)
-
-
-def forward_pass_first(donor, x, w):
-    y, pullback = jax.vjp(jax.nn.sigmoid, w)
-    return donor(w), pullback(x)
-
-
-@pytest.mark.parametrize("donor", DONORS)
-@pytest.mark.parametrize(
-    "fn", [product_first, product_and_later_bias, scores_first, forward_pass_first]
-)
-def test_an_operand_is_read_before_it_is_donated(fn, donor):
-    fn, args = partial(fn, DONORS[donor]), (normal(8, 8), normal(8, 8))
-    assert operators(fn, *args)
-    assert_close(accelerate(fn)(*map(jnp.array, args)), fn(*map(jnp.array, args)), 2e-5)
-
-
-def test_a_donation_after_the_last_read_still_frees_the_buffer():
-    w = jnp.ones((8, 8))
-    accelerate(lambda x, w: (jax.nn.relu(x @ w), DONORS["jit"](w)))(normal(8, 8), w)
-    assert w.is_deleted()
 
 
 # checkify.
