@@ -164,14 +164,14 @@ def test_a_tpu_keeps_jax_s_convolutions_and_pools():
     assert len(explanation.left) == 3 and all("tpu" in left.reason for left in explanation.left)
 
 
-def test_so_does_a_program_that_is_exported_for_one():
+def test_a_program_that_is_exported_for_one_gets_no_loop():
     def export(fn):
         anywhere = [jax.export.DisabledSafetyCheck.platform()]
         gradient = jax.jit(jax.value_and_grad(fn, (0, 1)))
         return jax.export.export(gradient, platforms=["tpu"], disabled_checks=anywhere)(X, KERNEL)
 
     def kinds(exported):
-        names = "convolution|reduce_window|select_and_scatter|while"
+        names = "convolution|reduce_window|while"
         return set(re.findall(rf"stablehlo\.({names})", exported.mlir_module()))
 
     ours, theirs = export(accelerate(windows)), export(windows)

@@ -23,7 +23,6 @@ from jaxact._accelerate.gradients import pullbacks
 from jaxact._accelerate.graph import Forward, Graph, live
 from jaxact._accelerate.stand_in import StandIn
 from jaxact._checkpoint import checkpoint_policy, saved_products
-from jaxact.lowering._core.setting import current_setting, use_setting
 
 _Body: TypeAlias = Jaxpr | ClosedJaxpr
 
@@ -36,8 +35,7 @@ _NOT_ENTERED = (
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], context: Context) -> list[Array]:
     """The results of a jaxpr without arguments, computed with jaxact's operators."""
-    with use_setting(current_setting()._replace(is_swap=True)):
-        return jax.core.eval_jaxpr(_mark(jaxpr, context), consts)
+    return jax.core.eval_jaxpr(_mark(jaxpr, context), consts)
 
 
 def _mark(jaxpr: Jaxpr, context: Context) -> Jaxpr:

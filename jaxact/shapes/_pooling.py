@@ -187,16 +187,12 @@ def argmax(name: str, x: Abstract, *, geometry: Geometry) -> list[Abstract]:
     return [y, Abstract(y.axes, np.dtype(np.int32))]
 
 
-def max_tangent(
-    name: str, dx: Abstract, taps: Abstract, x: Abstract | None = None, *, geometry: Geometry
-) -> Abstract:
+def max_tangent(name: str, dx: Abstract, taps: Abstract, *, geometry: Geometry) -> Abstract:
     expect_kind(name, np.inexact, dx=dx)
     return _with_positions(name, "taps", pool(name, dx, geometry=geometry), taps)
 
 
-def max_gradient(
-    name: str, dy: Abstract, taps: Abstract, x: Abstract | None = None, *, geometry: Geometry
-) -> Abstract:
+def max_gradient(name: str, dy: Abstract, taps: Abstract, *, geometry: Geometry) -> Abstract:
     return sum_gradient(name, _with_positions(name, "taps", dy, taps), geometry=geometry)
 
 

@@ -71,15 +71,6 @@ class Candidate(NamedTuple):
     composite: bool = False
 
 
-def as_in_jax(run: Formula, declines: Declines = accepts_all) -> Candidate:
-    """JAX's own form, for what `accelerate` swapped before it could know the platform."""
-
-    def is_not_swap(target: Target, *_: Shaped, **__: object) -> str | None:
-        return None if target.setting.is_swap else "accelerate did not make the call"
-
-    return Candidate("as_in_jax", run, UNTUNED, first_reason(is_not_swap, declines))
-
-
 class Refusal(NamedTuple):
     candidate: Candidate
     reason: str

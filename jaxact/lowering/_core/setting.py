@@ -21,8 +21,6 @@ class Setting(NamedTuple):
     form: str | None = None
     # For the tests, whose arrays are tiny: the general kernels also take the calls they lose.
     ignores_speed: bool = False
-    # Whether `accelerate` made the call, in the place of JAX's own operations.
-    is_swap: bool = False
 
     def __str__(self) -> str:
         return f"{self.implementation}:{self.form}" if self.form else self.implementation

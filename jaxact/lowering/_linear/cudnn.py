@@ -107,7 +107,7 @@ def _data_gradient(dy: Array, kernel: Array, layer: Layer) -> Array:
     return _in_batch_parts(transposed, dy, layer, _sizes_with_zeros(layer))
 
 
-def _kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
+def kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
     def transposed(x: Array, dy: Array) -> Array:
         shape = (*layer.geometry.window, x.shape[-1] // layer.groups, dy.shape[-1])
         kernel = jax.ShapeDtypeStruct(shape, x.dtype)
@@ -124,4 +124,4 @@ def _kernel_gradient(x: Array, dy: Array, layer: Layer) -> Array:
 
 FORWARD = Candidate("cudnn", keeping_half(_forward), GPU, declines_integers)
 DATA_GRADIENT = Candidate("cudnn", keeping_half(_data_gradient), GPU, declines_integers)
-KERNEL_GRADIENT = Candidate("cudnn", keeping_half(_kernel_gradient), GPU)
+KERNEL_GRADIENT = Candidate("cudnn", keeping_half(kernel_gradient), GPU)

@@ -1,13 +1,13 @@
-"""Products as JAX's own: for `implementation("inline")`, and for swaps on a TPU."""
+"""Products as JAX's own: for `implementation("inline")`, and for a TPU."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._core.dispatch import as_in_jax
+from jaxact.lowering._core.dispatch import UNTUNED, Candidate
 from jaxact.lowering._linear import cudnn
-from jaxact.lowering._linear.convolution import lax_conv
+from jaxact.lowering._linear.convolution import declines_integers, lax_conv
 from jaxact.lowering._linear.groups import swap_channels
-from jaxact.lowering._linear.products import keeping_half
+from jaxact.lowering._linear.products import keeping_half, widening
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._linear import Layer
 
@@ -32,6 +32,6 @@ dense = keeping_half(_matmul)
 conv = keeping_half(lax_conv)
 conv_transpose = keeping_half(_transposed)
 
-FORWARD = as_in_jax(conv)
-DATA_GRADIENT = as_in_jax(conv_transpose)
-KERNEL_GRADIENT = as_in_jax(cudnn.KERNEL_GRADIENT.run)
+FORWARD = Candidate("as_in_jax", widening(lax_conv), UNTUNED, declines_integers)
+DATA_GRADIENT = Candidate("as_in_jax", widening(_transposed), UNTUNED, declines_integers)
+KERNEL_GRADIENT = Candidate("as_in_jax", widening(cudnn.kernel_gradient), UNTUNED)

@@ -16,15 +16,14 @@ SUM = [
     *native.SUM,
     lazy_rescue.SUM,
     one_pass.SUM,
-    inline.SUM,
     Candidate("portable", portable.sum_pool),
 ]
 SUM_GRADIENT = [
     *native.SUM_GRADIENT,
     unrolled.row_by_row(portable.sum_pool_gradient),
     mirrored.SUM_GRADIENT,
-    unrolled.whole_window(portable.sum_pool_gradient),
     inline.SUM_GRADIENT,
+    unrolled.whole_window(portable.sum_pool_gradient),
     Candidate("portable", portable.sum_pool_gradient),
 ]
 
@@ -36,22 +35,19 @@ ARGMAX = [
     *native.ARGMAX,
     unrolled.row_by_row(portable.argmax),
     unrolled.whole_window(portable.argmax),
-    inline.ARGMAX,
     Candidate("portable", portable.argmax),
 ]
-_MAX_TANGENT = [
+MAX_TANGENT = [
     unrolled.row_by_row(portable.max_pool_tangent),
     unrolled.whole_window(portable.max_pool_tangent),
     Candidate("portable", portable.max_pool_tangent),
 ]
-_MAX_GRADIENT = [
+MAX_GRADIENT = [
     *native.MAX_GRADIENT,
     unrolled.row_by_row(portable.max_pool_gradient),
     unrolled.whole_window(portable.max_pool_gradient),
     Candidate("portable", portable.max_pool_gradient),
 ]
-MAX_TANGENT = list(map(inline.without_input, _MAX_TANGENT))
-MAX_GRADIENT = [inline.MAX_GRADIENT, *map(inline.without_input, _MAX_GRADIENT)]
 
 LP = [
     unrolled.small_window(portable.lp_pool),

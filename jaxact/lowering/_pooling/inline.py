@@ -1,4 +1,4 @@
-"""Pooling as JAX's own reductions: for `implementation("inline")`, and for swaps on a TPU."""
+"""Pooling as JAX's own reductions: for `implementation("inline")`, and for a TPU."""
 
 from functools import partial
 
@@ -9,12 +9,7 @@ from jax import Array, lax
 
 from jaxact.lowering._core import loops
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._core.dispatch import (
-    Candidate,
-    Formula,
-    Target,
-    as_in_jax,
-)
+from jaxact.lowering._core.dispatch import UNTUNED, Candidate, Target
 from jaxact.lowering._core.taps import Padded, fold_taps
 from jaxact.lowering._pooling import portable
 from jaxact.lowering._pooling.divisors import divide
@@ -63,29 +58,10 @@ def _sum_gradient(dy: Array, *, geometry: Geometry, counted: Geometry | None) ->
     return jax.linear_transpose(partial(sum_pool, geometry=geometry, counted=counted), x)(dy)[0]
 
 
-def _max_and_taps(x: Array, *, geometry: Geometry) -> tuple[Array, Array]:
-    """Only forward mode reads the taps."""
-    _, taps = portable.argmax(x, geometry=geometry, unroll=loops.unrolled)
-    return portable.max_pool(x, geometry=geometry), taps
+def _declines(target: Target, dy: Shaped, *, geometry: Geometry, **_: object) -> str | None:
+    if not is_static(*geometry.inputs, *geometry.window):
+        return "JAX has no gradient for symbolic sizes"
+    return "so long a sum would drift" if geometry.taps > loops.LONGEST_RUN else None
 
 
-def _max_gradient(dy: Array, _: Array, x: Array, *, geometry: Geometry) -> Array:
-    return jax.vjp(partial(portable.max_pool, geometry=geometry), x)[1](dy)[0]
-
-
-def _max_declines(target: Target, *operands: Shaped, geometry: Geometry) -> str | None:
-    if max(geometry.dilation) > 1 or not is_static(*geometry.window):
-        return "JAX has no gradient for a dilated or a symbolic window"
-    return "the input was not kept" if len(operands) < 3 else None
-
-
-def without_input(candidate: Candidate) -> Candidate:
-    """For a derivative of the maximum, which a swap also gives the input that JAX's would keep."""
-    run: Formula = candidate.run
-    return candidate._replace(run=lambda change, taps, *_, **params: run(change, taps, **params))
-
-
-SUM = as_in_jax(sum_pool)
-SUM_GRADIENT = as_in_jax(_sum_gradient)
-ARGMAX = as_in_jax(_max_and_taps)
-MAX_GRADIENT = as_in_jax(_max_gradient, _max_declines)
+SUM_GRADIENT = Candidate("as_in_jax", _sum_gradient, UNTUNED, _declines)

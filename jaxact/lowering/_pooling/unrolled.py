@@ -3,10 +3,12 @@
 from functools import partial
 
 from jaxact.lowering._core import loops
-from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Formula
+from jaxact.lowering._core.dispatch import CPU, GPU, UNTUNED, Candidate, Formula
 
 # A tap that takes a power is so long that unrolling more than 3×3 takes seconds to compile.
 _MOST_UNROLLED_POWERS = 9
+
+_ACCELERATORS = (*GPU, *UNTUNED)
 
 
 def row_by_row(formula: Formula) -> Candidate:
@@ -15,10 +17,10 @@ def row_by_row(formula: Formula) -> Candidate:
 
 def whole_window(formula: Formula) -> Candidate:
     """One fused expression."""
-    return Candidate("unrolled", partial(formula, unroll=loops.unrolled), GPU)
+    return Candidate("unrolled", partial(formula, unroll=loops.unrolled), _ACCELERATORS)
 
 
 def small_window(formula: Formula) -> Candidate:
     """The same for a formula that takes powers."""
     unroll = partial(loops.unrolled, most=_MOST_UNROLLED_POWERS, otherwise=loops.rolled)
-    return Candidate("unrolled", partial(formula, unroll=unroll), GPU)
+    return Candidate("unrolled", partial(formula, unroll=unroll), _ACCELERATORS)

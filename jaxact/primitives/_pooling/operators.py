@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from jax import Array, lax
+from jax import Array
 
-from jaxact.lowering._core.setting import current_setting
 from jaxact.lowering._pooling import candidates, inline
 from jaxact.primitives._core.derivatives import LinearMap, define_pair
 from jaxact.primitives._core.operator import Operator, define
@@ -50,9 +49,7 @@ def _argmax_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], **params: object
 ) -> tuple[list[Array], Tangents]:
     y, taps = max_pool_argmax(*primals, **params)
-    # A swap may turn out to be for a platform on which it gets JAX's own gradient, which reads x.
-    kept = map(lax.stop_gradient, primals if current_setting().is_swap else ())
-    return [y, taps], [_max_pool_tangent.bind(*tangents, taps, *kept, **params), None]
+    return [y, taps], [_max_pool_tangent.bind(*tangents, taps, **params), None]
 
 
 def _max_jvp(
