@@ -10,7 +10,7 @@ import onnxruntime
 from flax import linen as nn
 from workloads import first_order
 
-from jaxact.lowering._core.machine import cores
+from jaxact.lowering._native.machine import cores
 
 Array = Any
 CLASSES = 1000

@@ -19,8 +19,8 @@ from timing import best_times, keep_freed_memory
 from workloads import NAMED, Workload
 
 import jaxact
-from jaxact.lowering._core.machine import cores
 from jaxact.lowering._core.setting import IMPLEMENTATIONS, Setting
+from jaxact.lowering._native.machine import cores
 
 
 def on_gpu(rows: list[Workload]) -> list[Workload]:

@@ -29,7 +29,7 @@ from op_db_differences import DIFFERENCES, Accepted, Amended, Refused
 from torch.testing._internal.common_methods_invocations import op_db
 
 import jaxact
-from jaxact.lowering._core.machine import cores
+from jaxact.lowering._native.machine import cores
 
 # Without --all, this many different samples of an entry are run at most.
 PER_ENTRY = 60

@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from harness import LOWERINGS, assert_close, floats, run, with_gradients
 from operators import OPERATORS, Sample
 
-from jaxact.lowering._core.machine import cores
+from jaxact.lowering._native.machine import cores
 
 CHANNELS = [1, 2, 3, 8, 17, 33]
 TOLERANCES = {np.float32: 1e-5, np.float64: 1e-11}

@@ -10,7 +10,7 @@ import pytest
 from harness import on_cpu
 
 import jaxact
-from jaxact.lowering._core import machine
+from jaxact.lowering._native import machine
 
 FIRST = {"layout": "channels_first"}
 

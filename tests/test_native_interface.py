@@ -16,8 +16,7 @@ from harness import on_cpu, python, temporary_bytes
 from jax.experimental.serialize_executable import serialize
 
 import jaxact
-from jaxact.lowering._core import machine
-from jaxact.lowering._native import library
+from jaxact.lowering._native import library, machine
 from jaxact.lowering._native.call import call_kernel
 
 PACKAGE = Path(jaxact.__file__).parent
@@ -132,6 +131,12 @@ def test_scratch_space_is_for_the_cores_that_the_process_may_use(monkeypatch):
     assert confined == scratch_bytes()
     monkeypatch.setattr(machine, "cores", lambda: 2)
     assert confined < scratch_bytes()
+
+
+def test_python_and_the_kernels_assume_the_same_cache():
+    header = (PACKAGE / "lowering/_native/src/machine.h").read_text()
+    (kib,) = re.findall(r"kL2Floats = (\d+) \* kFloatsPerKiB", header)
+    assert machine.current().l2_floats == int(kib) * 256
 
 
 def test_no_type_is_defined_twice_in_a_namespace():

@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxact.lowering._activations.declaration import Activation, Length
-from jaxact.lowering._core import machine
 from jaxact.lowering._core.dispatch import Candidate, Target
-from jaxact.lowering._native import library
+from jaxact.lowering._native import machine
 from jaxact.lowering._native.call import (
     call_elementwise,
     is_bfloat16,
@@ -45,7 +44,7 @@ def _run(activation: Activation, *operands: Array, order: int = 0, **options: ob
 
 
 def unsupported_isa() -> str | None:
-    is_baseline = library.isa() == "baseline"
+    is_baseline = machine.current().isa == "baseline"
     return "the kernels' error bounds hold from AVX2 on" if is_baseline else None
 
 
@@ -62,7 +61,7 @@ def _declines(target: Target, *operands: Shaped, order: int = 0, **_: object) ->
 def _splits_rows_unevenly(shape: Shape) -> bool:
     """Whether XLA's threads get unequal parts of a row, for which it has no vectorised loop."""
     *rows, length = [size for size in shape if size > 1] or [1]
-    parts = math.ceil(machine.cores() / math.prod(rows))
+    parts = math.ceil(machine.current().cores / math.prod(rows))
     return length >= _LEAST_SPLIT_LENGTH and length % parts != 0
 
 
@@ -72,7 +71,7 @@ def _loses(
     if target.examples * math.prod(x.shape) < _LEAST_VALUES:
         return "so few values are best fused"
     if activation.length is Length.MEDIUM:
-        keeps_up = library.lanes() <= _XLA_LANES and x.dtype == np.float32
+        keeps_up = machine.current().lanes <= _XLA_LANES and x.dtype == np.float32
     else:
         keeps_up = activation.length is Length.SHORT
     if keeps_up and not _splits_rows_unevenly((target.examples, *x.shape)):

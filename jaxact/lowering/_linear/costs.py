@@ -8,7 +8,7 @@ import math
 from typing import Literal, TypeAlias
 
 from jaxact.lowering._core.dispatch import Target
-from jaxact.lowering._native import library
+from jaxact.lowering._native import machine
 from jaxact.lowering._native.planes import fills_vectors
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._linear import Layer
@@ -64,7 +64,7 @@ def matrix_kernel_loses(
 def plane_kernel_loses(
     role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
-    geometry, lanes = layer.geometry, library.lanes()
+    geometry, lanes = layer.geometry, machine.current().lanes
     read, written = _read_and_written(role, layer)
     if geometry.rank == 0:
         is_large = math.prod(data.shape[:-1]) >= _LEAST_PLANE_ROWS

@@ -11,7 +11,7 @@ from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.dispatch import Candidate, Formula, Target
 from jaxact.lowering._linear import costs
 from jaxact.lowering._linear.products import with_epilogue
-from jaxact.lowering._native import library
+from jaxact.lowering._native import machine
 from jaxact.lowering._native.call import (
     Attribute,
     call_kernel,
@@ -135,7 +135,7 @@ def _pairs_decline(
 
 
 def _pairs_lose(role: costs.Role, target: Target, *operands: Shaped, **params: Any) -> str | None:
-    if not library.multiplies_bfloat16():
+    if not machine.current().multiplies_bfloat16:
         return "this CPU has no AVX512-BF16"
     return costs.matrix_kernel_loses(role, target, *operands, **params)
 

@@ -18,7 +18,6 @@ from jax.interpreters import mlir, xla
 from jax.typing import DTypeLike
 
 from jaxact import _compat
-from jaxact.lowering._core import machine
 from jaxact.lowering._core.dispatch import (
     CPU,
     Candidate,
@@ -29,7 +28,7 @@ from jaxact.lowering._core.dispatch import (
     first_reason,
 )
 from jaxact.lowering._core.setting import lowered_primitive
-from jaxact.lowering._native import library
+from jaxact.lowering._native import library, machine
 from jaxact.shapes._core.operands import Shaped
 
 Attribute: TypeAlias = bool | int | float | Sequence[int]
@@ -136,7 +135,8 @@ def _call(
     attributes: Mapping[str, Attribute],
 ) -> list[Array]:
     loaded = library.loaded()
-    scratch_bytes = loaded.scratch_bytes(kernel.name, _encoded(attributes), threads=machine.cores())
+    threads = machine.current().cores
+    scratch_bytes = loaded.scratch_bytes(kernel.name, _encoded(attributes), threads)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
     # The reshapes would cost an elementwise kernel more copies than they spare it.

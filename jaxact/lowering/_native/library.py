@@ -153,21 +153,6 @@ def loaded() -> Library:
     return library
 
 
-def isa() -> str:
-    """The loaded library's. With none, AVX2 stands in, to tell which calls want a kernel."""
-    library = status().library
-    return "avx2" if library is None else library.isa
-
-
-def lanes() -> int:
-    """The number of floats in a vector."""
-    return 4 << ISAS.index(isa())
-
-
-def multiplies_bfloat16() -> bool:
-    return isa() == "avx512" and loaded().has_avx512_bf16()
-
-
 def library_path(isa: str) -> Path:
     """Beside this file or, if the package is imported from a checkout, where it was installed."""
     beside = _FOLDER / f"kernels_{isa}.so"

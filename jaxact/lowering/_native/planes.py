@@ -2,14 +2,13 @@
 
 import math
 
+from jaxact.lowering._native import machine
 from jaxact.lowering._native.windows import unsupported_window
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.sizes import known_less
 
 # Each channel and each phase of the stride has a slab of scratch space.
 _MOST_SLABS = 1024
-# A slab holds at least a few windows, with the inputs that their dilation skips.
-_LARGEST_EXTENT = 2**16
 _LEAST_WIDTH, _LEAST_PIXELS = 12, 48
 
 
@@ -18,7 +17,8 @@ def unsupported_planes(geometry: Geometry, channels: int) -> str | None:
         return "the kernel takes at most two spatial axes"
     if math.prod(geometry.stride) * channels > _MOST_SLABS:
         return "the channels and the stride need too many slabs"
-    if math.prod(geometry.extent) * channels > _LARGEST_EXTENT:
+    # A slab holds at least a few windows, with the inputs that their dilation skips.
+    if math.prod(geometry.extent) * channels > machine.current().l2_floats // 2:
         return "a window does not fit in the cache"
     return unsupported_window(geometry)
 

@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxact.lowering._core.arrays import sum_to_shape
 from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._native import machine
 from jaxact.lowering._native.call import (
     call_kernel,
     in_kernel_type,
@@ -22,9 +23,6 @@ from jaxact.lowering._normalization.native import statistic_type
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, Coefficients, X, split_saved
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, other_axes, reduced_shape
-
-# A longer row has left the L2 cache before its second loop, and is too much for one task.
-_LONGEST_ROW = 2**17
 
 
 def _row_shape(x: Array, axes: Sequence[int]) -> Shape:
@@ -93,7 +91,8 @@ def _declines(
         return "the scale or the bias differs between rows"
     if EPS in wanted:
         return "the kernel gives no gradient by eps"
-    if row_length(x.shape, axes) > _LONGEST_ROW:
+    # A longer row has left the cache before its second loop, and is too much for one task.
+    if row_length(x.shape, axes) > machine.current().l2_floats:
         return "a row does not fit in the cache"
     return unsupported_rows(x.shape, axes) or unsupported_type(x.dtype)
 

@@ -29,7 +29,7 @@ struct Arena {
 struct Chunks {
   // Chunks shrink until there are `wanted` in all, or until they fit in the cache.
   Chunks(const Problem& p, Index wanted, Index floats_per_row) {
-    constexpr Index kCachedFloats = Index{1} << 16;
+    constexpr Index kCachedFloats = kL2Floats / 2;
     units = p.examples * p.key_heads;
     unit_rows = p.queries * p.group;
     const Index most = std::min(units * ceil_div(unit_rows, kSide) / wanted,

@@ -117,7 +117,7 @@ struct TermLists {
 // A block's inputs stay in the L2 cache while the panels pass over them. If the kernel does not fit
 // beside them, it is better read as seldom as possible.
 Index pixels_per_block(const Layer& layer) {
-  constexpr Index kCachedWeights = 65536, kCachedInputs = 32768;
+  constexpr Index kCachedWeights = kL2Floats / 2, kCachedInputs = kL2Floats / 4;
   // Fewer tiles would not repay listing a block's terms, and more gain nothing.
   constexpr Index kLeastTiles = 8, kMostTiles = 32;
   const Index tiles =

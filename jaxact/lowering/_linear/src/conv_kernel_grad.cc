@@ -12,7 +12,7 @@ namespace {
 
 // A block's packed panel of dy fills about half of the L1 cache, unless that leaves sums so short
 // that adding them to the gradient dominates.
-constexpr Index kPackedFloats = 4608, kLeastPixels = Block::kMostPixels / 2;
+constexpr Index kPackedFloats = kL1Floats * 9 / 16, kLeastPixels = Block::kMostPixels / 2;
 constexpr Index kPixels = std::clamp(kPackedFloats / kColumns, kLeastPixels, Block::kMostPixels);
 // So many rows of x are packed at a time, which then stay in the L2 cache.
 constexpr Index kSliceRows = 192;

@@ -43,7 +43,7 @@ __attribute__((noinline)) void add_tap_products(const T* x, Index x_stride, cons
 Index part_count(const Strips& strips, Index sums, Index block_pixels) {
   // A part has to repay clearing its sums and adding them up, which all together stay in a cache.
   constexpr Index kProductsPerPart = Index{1} << 19, kLeastPixels = 32;
-  constexpr Index kMostSums = Index{1} << 20, kMostParts = 4096;
+  constexpr Index kMostSums = kL3Floats / 8, kMostParts = 4096;
   const Index pixels = strips.windows().dst_pixels;
   const Index most =
       std::min({strips.pieces(), pixels / kLeastPixels, kMostSums / sums, kMostParts});
@@ -55,7 +55,7 @@ Index part_count(const Strips& strips, Index sums, Index block_pixels) {
 // So many pixels at a time that their inputs stay in the L1 cache between taps. Fewer than the
 // least would not repay storing the sums, and more than the most make them long.
 Index pixels_per_block(Index channels) {
-  constexpr Index kCachedValues = 2048, kLeast = 8, kMost = 64;
+  constexpr Index kCachedValues = kL1Floats / 4, kLeast = 8, kMost = 64;
   return std::clamp(kCachedValues / channels, kLeast, kMost);
 }
 

@@ -108,7 +108,7 @@ bool needs_doubles(const Response& r, const Block& block) {
 
 void plan_lrn(Attributes& attributes, Plan& plan) {
   // The arrays of a block of this size fit in the L1 cache.
-  constexpr Index kBlockValues = 1024;
+  constexpr Index kBlockValues = kL1Floats / 8;
   // A segment is at least this many times as long as a window, so that little is computed twice.
   constexpr Index kWindowsPerSegment = 8;
 

@@ -11,10 +11,9 @@
 
 #include "attributes.h"
 #include "index.h"
+#include "machine.h"
 
 namespace jaxact {
-
-inline constexpr Index kCacheLineBytes = 64;
 
 enum class Type { kF32, kBF16, kS32, kBool };
 

@@ -56,7 +56,7 @@ void deal(T* __restrict line, Index ways, Index count, T* __restrict slabs, Inde
 
 class Planes {
   // The slabs of a tile fit in the L1 cache, unless that leaves them too short to fill the vectors.
-  static constexpr Index kCachedValues = 8192, kLeastValues = 128;
+  static constexpr Index kLeastValues = 128;
   static constexpr int kVectors = 4;
 
   // One axis, in blocks of `stride` inputs. A window starts in the block of its own number.
@@ -242,7 +242,7 @@ class Planes {
 
  private:
   void size_tiles() {
-    const Index values = std::max(kCachedValues / (src.slabs() + dst.slabs()), kLeastValues);
+    const Index values = std::max(kL1Floats / (src.slabs() + dst.slabs()), kLeastValues);
     // A tile has several times the rows and columns that it shares with its neighbours.
     const Index least_rows = std::min(rows_, 1 + 3 * h_.reach);
     across_ = ceil_div(columns_, std::max({values / least_rows, 4 * w_.reach, kLeastValues / 2}));

@@ -63,7 +63,7 @@ Totals sum_along(const Op& op, const Reduction& r, Index output, Range elements)
 }
 
 // The sums and constants of this many columns fit in the L1 cache.
-inline constexpr Index kMostSummedColumns = 1024;
+inline constexpr Index kMostSummedColumns = kL1Floats / 8;
 
 // Vectors run across outputs. Adds some rows of adjacent outputs to their totals, taking `fold`
 // whole rows as one.

@@ -19,22 +19,6 @@
 
 namespace jaxact {
 
-// JAXACT_LANES lets a machine test the code of a vector width that it lacks.
-#if defined(JAXACT_LANES)
-inline constexpr int kLanes = JAXACT_LANES;
-#elif defined(__AVX512F__)
-inline constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-inline constexpr int kLanes = 8;
-#else
-inline constexpr int kLanes = 4;
-#endif
-
-// Scratch space is sized for the widest vectors of any instruction set.
-inline constexpr int kMostLanes = 16;
-static_assert(kLanes <= kMostLanes);
-
-inline constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <class T, int N>

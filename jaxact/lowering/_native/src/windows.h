@@ -229,7 +229,7 @@ class Strips {
 
  private:
   // A piece stays in the L2 cache while its phases pass over it, and repays listing its runs.
-  static constexpr Index kPieceValues = 16384, kLeastPiecePixels = 64;
+  static constexpr Index kPieceValues = kL2Floats / 8, kLeastPiecePixels = 64;
 
   Windows windows_;
   Index longest_piece_, per_row_;

@@ -137,7 +137,7 @@ void plan_rows(const RowShape& shape, bool save, Plan& plan) {
       return;
     }
     // A batch stays in the L1 cache, together with its results and the next one.
-    constexpr Index kCachedValues = 2048;
+    constexpr Index kCachedValues = kL1Floats / 4;
     const Index batch = std::clamp<Index>(kCachedValues / length, 1, kBatch);
     const RowWalk walk(length);
     for (Index row = rows.start; row < rows.stop; row += batch) {

@@ -31,7 +31,7 @@ struct Forward {
       });
     }
     // The exponentials wait for their sum in a float32 result, or else here if the row fits.
-    constexpr Index kRoom = 8192;  // The L1 cache.
+    constexpr Index kRoom = kL1Floats;
     float room[std::is_same_v<T, float> ? 1 : kRoom];
     float* kept = nullptr;
     if constexpr (std::is_same_v<T, float>) {

@@ -143,8 +143,8 @@ struct Rows {
   // Whether a result should go through the cache: it may stay there, or its rows are too short to
   // repay the wait at the end of each.
   bool is_cached() const {
-    constexpr Index kMostCachedValues = Index{1} << 23, kShortestStream = 2048;
-    return elements <= kMostCachedValues || length < kShortestStream;
+    constexpr Index kShortestStream = 2048;
+    return elements <= kL3Floats || length < kShortestStream;
   }
 
   Index count, length, elements;

@@ -72,7 +72,7 @@ void run_narrow_slabs(const Op& op, Arrays<float, K> data, const Slabs& slabs, I
 template <class T, class Op>
 void plan_rows(Attributes& attributes, Plan& plan) {
   constexpr int K = Op::kOperands;
-  constexpr Index kCachedValues = 2048;
+  constexpr Index kCachedValues = kL1Floats / 4;
 
   const Slabs slabs(attributes);
   const Buffers<T, Op> buffers(slabs, attributes, plan);

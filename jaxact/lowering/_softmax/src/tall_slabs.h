@@ -8,8 +8,8 @@
 namespace jaxact::softmax {
 
 inline bool is_tall(const Slabs& slabs) {
-  constexpr Index kLeastLength = 128, kLeastSize = Index{1} << 17;
-  return slabs.inner >= kMostLanes && slabs.length >= kLeastLength && slabs.size >= kLeastSize;
+  constexpr Index kLeastLength = 128;
+  return slabs.inner >= kMostLanes && slabs.length >= kLeastLength && slabs.size >= kL2Floats;
 }
 
 // The most sums that a formula takes in one pass.
