@@ -102,18 +102,18 @@ def measure(row: Workload, accelerated: bool, verbose: bool) -> dict[str, Any]:
     return record
 
 
-def speedup(pair: dict[str, Any], library: str = "jaxact") -> float:
-    return pair["jax"]["microseconds"] / pair[library]["microseconds"]
+def speedup(case: dict[str, Any], library: str = "jaxact") -> float:
+    return case["jax"]["microseconds"] / case[library]["microseconds"]
 
 
-def slowdown_of_compiling(pair: dict[str, Any]) -> float:
-    return pair["jaxact"]["compile_seconds"] / pair["jax"]["compile_seconds"]
+def slowdown_of_compiling(case: dict[str, Any]) -> float:
+    return case["jaxact"]["compile_seconds"] / case["jax"]["compile_seconds"]
 
 
 def line(record: dict[str, Any]) -> str:
-    def cell(pair: dict[str, Any]) -> str:
-        times = "/".join(f"{each['microseconds']:.0f}" for each in pair.values())
-        return f"{times:>14} µs {speedup(pair):5.2f}× (compile {slowdown_of_compiling(pair):.1f}×)"
+    def cell(case: dict[str, Any]) -> str:
+        times = "/".join(f"{each['microseconds']:.0f}" for each in case.values())
+        return f"{times:>14} µs {speedup(case):5.2f}× (compile {slowdown_of_compiling(case):.1f}×)"
 
     return f"{' '.join(cell(record[mode]) for mode in MODES)}  {record['name']}, {record['dtype']}"
 
@@ -122,8 +122,8 @@ def summary(records: list[dict[str, Any]]) -> Iterator[str]:
     rated = [record for record in records if record["set"] != "unrated"]
     for library in ("jaxact", "accelerate"):
         for family in [*dict.fromkeys(record["family"] for record in rated), "all"]:
-            pairs = (r[mode] for r in rated if family in (r["family"], "all") for mode in MODES)
-            if ratios := [speedup(pair, library) for pair in pairs if library in pair]:
+            cases = (r[mode] for r in rated if family in (r["family"], "all") for mode in MODES)
+            if ratios := [speedup(case, library) for case in cases if library in case]:
                 yield (
                     f"{library}, {family}: {statistics.geometric_mean(ratios):.2f} of stock JAX's "
                     f"speed, {min(ratios):.2f} at worst, {sum(r < 0.9 for r in ratios)} of "

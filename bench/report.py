@@ -19,7 +19,7 @@ LEAST_TORCH_SECONDS = 2e-4
 
 
 def speedups(rows: list[Row], peer: str, ours: str = "jaxact") -> list[float]:
-    """Those of the pairs that both contenders ran, and that are fair to PyTorch."""
+    """Those of the cases that both contenders ran, and that are fair to PyTorch."""
     return [
         times[peer] / times[ours]
         for row in rows
@@ -53,7 +53,7 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
 
 
 def summary(rows: list[Row]) -> str:
-    """jaxact's speed over each peer's: the geometric mean, the worst pair, and how many lose."""
+    """jaxact's speed over each peer's: the geometric mean, the worst case, and how many lose."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(f"all {row['set']} rows", []).append(row)
@@ -70,10 +70,10 @@ def summary(rows: list[Row]) -> str:
         "`accelerate` against stock JAX": ("jax", "accelerate"),
     }
     tables = []
-    for title, pair in comparisons.items():
-        ratios = {name: speedups(group, *pair) for name, group in groups.items()}
+    for title, contenders in comparisons.items():
+        ratios = {name: speedups(group, *contenders) for name, group in groups.items()}
         if lines := [[name, *cells(each)] for name, each in ratios.items() if each]:
-            tables.append(_table([title, "pairs", "mean", "worst", "pairs under 0.8"], lines))
+            tables.append(_table([title, "cases", "mean", "worst", "cases under 0.8"], lines))
     return "\n\n".join(tables)
 
 
@@ -95,7 +95,7 @@ def details(rows: list[Row], ceilings: dict[str, float]) -> str:
 
 
 def chart(rows: list[Row], path: Path) -> None:
-    """A dot for each pair, and a bar at each family's geometric mean."""
+    """A dot for each case, and a bar at each family's geometric mean."""
     import matplotlib.pyplot as plt
 
     families = list(dict.fromkeys(row["family"] for row in rows))

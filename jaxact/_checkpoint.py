@@ -12,6 +12,7 @@ from jax.ad_checkpoint import Recompute
 from jax.core import ShapedArray
 from jax.extend.core import Primitive, primitives
 
+from jaxact import _compat
 from jaxact.primitives._attention.operators import attention
 from jaxact.primitives._linear import operators
 from jaxact.shapes._core.geometry import Geometry
@@ -21,8 +22,8 @@ from jaxact.shapes._linear import Layer
 Policy: TypeAlias = Callable[..., Any]
 
 
-def _primitives(*families: operators.Products) -> set[Primitive]:
-    members = ((one.forward, one.data_gradient, one.kernel_gradient) for one in families)
+def _primitives(*kinds: operators.Products) -> set[Primitive]:
+    members = ((one.forward, one.data_gradient, one.kernel_gradient) for one in kinds)
     return {operator.primitive for each in members for operator in each}
 
 
@@ -82,10 +83,7 @@ class _Policy:
     original: Policy
 
     def __call__(self, primitive: Primitive, *operands: ShapedArray, **params: Any) -> Any:
-        own, own_params = primitive, params
-        if primitive is primitives.custom_jvp_call_p and len(params["call_jaxpr"].eqns) == 1:
-            (call,) = params["call_jaxpr"].eqns
-            own, own_params = call.primitive, call.params
+        own, own_params = _compat.without_custom_jvp(primitive, params)
         if own in _DENSE:
             return self._of_dense(operands, own_params)
         if own in _CONVOLUTIONS:

@@ -292,6 +292,16 @@ def is_custom_vjp(equation: JaxprEqn) -> bool:
     return kind(equation) in ("custom_vjp_call", "CustomVJPTraced")
 
 
+def without_custom_jvp(
+    primitive: Primitive, params: Mapping[str, Any]
+) -> tuple[Primitive, Mapping[str, Any]]:
+    """For a `custom_jvp` around a single operation, that operation. Any other is itself."""
+    if primitive is primitives.custom_jvp_call_p and len(params["call_jaxpr"].eqns) == 1:
+        (only,) = params["call_jaxpr"].eqns
+        return only.primitive, only.params
+    return primitive, params
+
+
 def may_donate(equation: JaxprEqn) -> bool:
     """Whether it, or a call in it, deletes an operand when it runs outside `jit`."""
     semantics = (each.name for each in equation.params.get("copy_semantics", ()))
@@ -329,6 +339,17 @@ def calls_into(equation: JaxprEqn, neighbour: str) -> bool:
     """Whether a call's function is defined in or below the folder of the file `neighbour`."""
     file = next(inner_jaxprs(equation)).debug_info.func_filename
     return file is not None and Path(file).is_relative_to(Path(neighbour).parent)
+
+
+def definition_of(body: ClosedJaxpr) -> str:
+    """The name, the file and the line of the function that was traced."""
+    return open_jaxpr(body).debug_info.func_src_info
+
+
+def in_scopes_of(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:
+    """An equation of a call's body, with the call's scopes and transformations around its own."""
+    stack = call.source_info.name_stack + equation.source_info.name_stack
+    return equation.replace(source_info=equation.source_info.replace(name_stack=stack))
 
 
 def _name_stack(equation: JaxprEqn, entry_type: str) -> list[str]:

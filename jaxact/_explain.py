@@ -120,11 +120,11 @@ def _platform_of(leaves: list[object]) -> str:
 
 
 def _record(lowered: Lowered) -> Record:
-    use, target, (candidate, refusals) = lowered.use, lowered.target, lowered.choice
+    use, target, (candidate, passed_over) = lowered.use, lowered.target, lowered.choice
     implementation, declined = "native", {}
     if not candidate.native:
         # The last kernel in a list is the most general, so its reason holds for all.
-        if reasons := [refusal.reason for refusal in refusals if refusal.candidate.native]:
+        if reasons := [other.reason for other in passed_over if other.candidate.native]:
             declined["native"] = lowered.choice.missed or reasons[-1]
         implementation = _stablehlo_name(target.platform)
         reason = dispatch.why_only_portable(target, use.operands)
@@ -137,7 +137,7 @@ def _record(lowered: Lowered) -> Record:
         dtypes=tuple(x.dtype.name for x in use.operands),
         declined=declined,
         form=candidate.name,
-        declined_forms=tuple((refusal.candidate.name, refusal.reason) for refusal in refusals),
+        declined_forms=tuple((other.candidate.name, other.reason) for other in passed_over),
     )
 
 

@@ -69,16 +69,16 @@ def mapped(rng, fn, shapes):
 
 
 def with_norm(rng, groups, inputs, outputs, activation):
-    """A chain that `accelerate` makes one call of."""
+    """A convolution with an epilogue, which `accelerate` makes one call of."""
 
-    def chain(*operands):
+    def layers(*operands):
         x, kernel, mean, scale, bias = (operand.astype(np.float32) for operand in operands)
         numbers = ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers, groups)
         return activation((y - mean) * scale + bias).astype(operands[0].dtype)
 
     x, kernel = (2, *rng.integers(2, 24, 2), groups * inputs), (3, 3, inputs, groups * outputs)
-    return jaxact.accelerate(chain), [x, kernel, *[kernel[-1:]] * 3]
+    return jaxact.accelerate(layers), [x, kernel, *[kernel[-1:]] * 3]
 
 
 def every_activation(x):

@@ -79,7 +79,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_chains(name):
+def test_epilogues(name):
     fn, expected = CHAINS[name]
     assert calls(fn, X, KERNEL, VECTOR) == expected
     assert_same(fn, X, KERNEL, VECTOR)

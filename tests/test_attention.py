@@ -346,7 +346,7 @@ def test_cudnn_s_limits_on_each_card(capability, width, reason, cudnn_is_install
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     first, *_ = choices(uses, "gpu")
     assert first.choice.candidate.name == ("large_blocks" if reason else "cudnn")
-    assert not reason or reason in first.choice.refusals[-1].reason
+    assert not reason or reason in first.choice.passed_over[-1].reason
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
@@ -361,4 +361,4 @@ def test_without_cudnn_a_gpu_takes_the_products():
     x = jax.ShapeDtypeStruct((8, 1024, 8, 12), jnp.bfloat16)  # cuDNN takes no such width.
     first, *_ = choices(uses_of(attention, x, x, x), "gpu")
     assert form_of(first) == ("dot_product_attention", "large_blocks")
-    assert "does not offer cuDNN" in first.choice.refusals[-1].reason
+    assert "does not offer cuDNN" in first.choice.passed_over[-1].reason

@@ -211,6 +211,27 @@ def test_calls_have_their_function_s_name_and_code_and_can_be_bound_again():
     assert _compat.call_name(last_equation(lax.sin, X)) is None
 
 
+def test_a_custom_jvp_around_one_operation_is_seen_through():
+    def seen(fn):
+        with_rule = jax.custom_jvp(fn)
+        with_rule.defjvps(lambda tangent, *_: tangent)
+        equation = last_equation(with_rule, X)
+        return _compat.without_custom_jvp(equation.primitive, equation.params)[0].name
+
+    assert seen(lambda x: lax.sin(x)) == "sin"
+    assert seen(lambda x: lax.sin(lax.cos(x))) == "custom_jvp_call"
+
+
+def test_a_body_knows_its_definition_and_takes_on_its_call_s_scopes():
+    def wave(x):
+        return jax.named_scope("inner")(lax.sin)(x)
+
+    call = last_equation(jax.named_scope("outer")(jax.jit(wave)), X)
+    body = _compat.call_body(call)
+    assert _compat.definition_of(body).startswith(f"wave at {__file__}:")
+    assert _compat.scopes(_compat.in_scopes_of(call, body.eqns[0])) == ["outer", "inner"]
+
+
 def test_the_legacy_attributes_of_a_jaxpr_are_not_used(monkeypatch):
     """From jax 0.12 on, a closed jaxpr is a `Jaxpr`, whose `.jaxpr` is due to be removed."""
     readers = set()

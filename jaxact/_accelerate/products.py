@@ -18,10 +18,10 @@ from jaxact._accelerate.windows import check_is_ordinary, crop, restore
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._linear import programs
 from jaxact.primitives._linear.options import read_conv_precision, read_types
-from jaxact.primitives._linear.programs import Options, Vectors
+from jaxact.primitives._linear.programs import ProductOptions, Vectors
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.precision import read_precision
-from jaxact.shapes._linear import Layer, plan_conv, plan_conv_transpose
+from jaxact.shapes._linear import Layer, conv_layer, conv_transpose_layer
 
 
 class Tail(NamedTuple):
@@ -85,7 +85,7 @@ def dense(equation: JaxprEqn, x: Array, matrix: Array, tail: Tail) -> Array:
     (inputs, outputs), precision = matrix.shape, read_precision("dense", params["precision"])
     layer = Layer(Geometry(), inputs, outputs, precision=precision)
     types = read_types("dense", [x, matrix], params["preferred_element_type"])
-    return programs.dense(x, matrix, tail.vectors, Options(layer, types, tail.activation))
+    return programs.dense(x, matrix, tail.vectors, ProductOptions(layer, types, tail.activation))
 
 
 def check_convolution(equation: JaxprEqn) -> None:
@@ -124,7 +124,7 @@ def _direct(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool
     params = equation.params
     x, padding = crop(x, on_all_axes(params["padding"], first))
     kernel = in_layout(kernel, first)
-    layer = plan_conv(
+    layer = conv_layer(
         x.shape,
         kernel.shape,
         stride=params["window_strides"],
@@ -156,7 +156,7 @@ def _transposed(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: 
     kernel = lax.rev(kernel, range(len(window)))
     kernel = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
     kernel = in_layout(kernel.reshape(*window, outputs // groups, groups * inputs), first)
-    layer = plan_conv_transpose(
+    layer = conv_transpose_layer(
         x.shape,
         kernel.shape,
         stride=stride,
@@ -174,10 +174,10 @@ def _transposed(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: 
 
 def conv_options(
     equation: JaxprEqn, x: Array, kernel: Array, layer: Layer, tail: Tail, first: bool
-) -> Options:
+) -> ProductOptions:
     layer = layer._replace(precision=read_conv_precision("conv", equation.params["precision"]))
     types = read_types("conv", [x, kernel], equation.params["preferred_element_type"])
-    return Options(layer, types, tail.activation, first)
+    return ProductOptions(layer, types, tail.activation, first)
 
 
 def in_layout(kernel: Array, first: bool) -> Array:

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 
 from jaxact import _compat
-from jaxact._accelerate import activations, chains, fusions, norms, products, windows
+from jaxact._accelerate import activations, epilogues, fusions, norms, products, windows
 from jaxact._accelerate.context import Context, Family, LeftToJax
 from jaxact._accelerate.fusions import Fusion
 from jaxact._accelerate.gradients import convolutions
@@ -37,7 +37,7 @@ FINDERS = (
     convolutions.kernel_gradient_at,
     windows.sum_gradient_at,
     fusions.activated_at,
-    chains.starting_at,
+    epilogues.starting_at,
     products.large_product_at,
     norms.sums_at,
     norms.affine_at,

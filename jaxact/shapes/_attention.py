@@ -17,7 +17,7 @@ from jaxact.shapes._core.precision import Precision
 from jaxact.shapes._core.sizes import Shape
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float
     # Query t sees the keys from `t - left` to `t + right`. None is no limit.
     left: int | None

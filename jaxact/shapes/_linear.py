@@ -160,7 +160,7 @@ def _read_operands(
     )
 
 
-def plan_conv(
+def conv_layer(
     x: Shape,
     kernel: Shape,
     *,
@@ -180,7 +180,7 @@ def plan_conv(
     return Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
 
 
-def plan_conv_transpose(
+def conv_transpose_layer(
     x: Shape,
     kernel: Shape,
     *,
@@ -235,7 +235,7 @@ def conv_shape(
       (8, 112, 112, 64)
     """
     x, channels_first = tuple(x), is_channels_first("conv", layout)
-    layer = plan_conv(
+    layer = conv_layer(
         x,
         tuple(kernel),
         stride=stride,

@@ -16,7 +16,7 @@ from jaxact.shapes._core.placement import Padding, PerAxis, per_axis, place_wind
 from jaxact.shapes._core.sizes import INT32_MAX, Dim, Shape, is_static, known_less
 
 
-def plan_pool(
+def pool_geometry(
     name: str,
     x: Shape,
     window: Sequence[int],
@@ -69,7 +69,7 @@ def pool_shape(
       (8, 56, 56, 64)
     """
     x, channels_first = tuple(x), is_channels_first("pool", layout)
-    geometry = plan_pool(
+    geometry = pool_geometry(
         "pool", x, window, stride, padding, dilation, ceil_mode, channels_first=channels_first
     )
     result = split_layout("pool", x, geometry.rank, channels_first)._replace(
@@ -78,7 +78,7 @@ def pool_shape(
     return checked_shape("pool", result.joined(channels_first))
 
 
-def plan_adaptive(
+def adaptive_geometry(
     name: str, x: Shape, output_size: Sequence[int | None], channels_first: bool
 ) -> Geometry:
     """The geometry that pools adaptively once every bin is as wide as the widest."""
@@ -132,7 +132,7 @@ def index_type(name: str, spatial: Shape) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def plan_unpool(
+def unpooled_size(
     y: Shaped, indices: Shaped, output_size: Sequence[int], channels_first: bool
 ) -> Shape:
     """The spatial shape that `max_unpool` produces."""

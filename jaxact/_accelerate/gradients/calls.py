@@ -77,11 +77,9 @@ def _equations_of(
         return atom if isinstance(atom, Literal) else names.setdefault(atom, Var(atom.aval))
 
     for equation in jaxpr.eqns:
-        scopes = call.source_info.name_stack + equation.source_info.name_stack
-        yield equation.replace(
+        yield _compat.in_scopes_of(call, equation).replace(
             invars=list(map(renamed, equation.invars)),
             outvars=list(map(renamed, equation.outvars)),
-            source_info=equation.source_info.replace(name_stack=scopes),
         )
     for atom, result in wanted:
         if renamed(atom) is not result:  # It is an operand, a literal, or another result too.

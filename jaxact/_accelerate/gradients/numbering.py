@@ -115,7 +115,7 @@ class Numbering:
 
         So no other value of the program shares the number of a `custom_jvp`'s result.
         """
-        operation = ("custom_jvp", _compat.open_jaxpr(body).debug_info.func_src_info)
+        operation = ("custom_jvp", _compat.definition_of(body))
         values = self.of_call(body, operands, repeats=True)
         results = [Expression(operation, (value, *operands)) for value in values]
         if not repeats:

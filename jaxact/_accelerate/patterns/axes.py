@@ -59,7 +59,7 @@ class Atoms:
         return not left and not self.of(right)
 
 
-class Operands(NamedTuple):
+class OperandLabels(NamedTuple):
     """The labels of an equation's operands, and those among them that it sums or picks along."""
 
     labels: Sequence[Labels]
@@ -80,8 +80,8 @@ def _shapes(equation: JaxprEqn) -> list[Any]:
     return [atom.aval.shape for atom in equation.invars]  # type: ignore[attr-defined]
 
 
-def of_elementwise(equation: JaxprEqn, result: Labels) -> Operands:
-    return Operands([_placed(s, enumerate(result[: len(s)])) for s in _shapes(equation)])
+def of_elementwise(equation: JaxprEqn, result: Labels) -> OperandLabels:
+    return OperandLabels([_placed(s, enumerate(result[: len(s)])) for s in _shapes(equation)])
 
 
 def of_broadcast(equation: JaxprEqn, result: Labels) -> Labels:
@@ -93,13 +93,13 @@ def of_transpose(equation: JaxprEqn, result: Labels) -> Labels:
     return _placed(_shapes(equation)[0], zip(equation.params["permutation"], result, strict=True))
 
 
-def of_reduction(equation: JaxprEqn, result: Labels) -> Operands:
+def of_reduction(equation: JaxprEqn, result: Labels) -> OperandLabels:
     (shape,), axes = _shapes(equation), equation.params["axes"]
     labels = _placed(shape, zip(_others(len(shape), axes), result, strict=True))
-    return Operands([labels], tuple(labels[axis] for axis in axes))
+    return OperandLabels([labels], tuple(labels[axis] for axis in axes))
 
 
-def of_product(equation: JaxprEqn, result: Labels) -> Operands:
+def of_product(equation: JaxprEqn, result: Labels) -> OperandLabels:
     contracted, batch = equation.params["dimension_numbers"]
     shapes, rest = _shapes(equation), iter(result[len(batch[0]) :])
     reduced = fresh(shapes[0][axis] for axis in contracted[0])
@@ -108,10 +108,10 @@ def of_product(equation: JaxprEqn, result: Labels) -> Operands:
         free = [(axis, next(rest)) for axis in _others(len(shape), own_contracted, own_batch)]
         shared = zip([*own_contracted, *own_batch], [*reduced, *result], strict=False)
         sides.append(_placed(shape, [*shared, *free]))
-    return Operands(sides, reduced)
+    return OperandLabels(sides, reduced)
 
 
-def of_pick(equation: JaxprEqn, result: Labels) -> Operands | None:
+def of_pick(equation: JaxprEqn, result: Labels) -> OperandLabels | None:
     """A gather that takes one entry along one axis for each index, as `take_along_axis` does."""
     (shape, index_shape), numbers = _shapes(equation), equation.params["dimension_numbers"]
     picked = numbers.start_index_map
@@ -134,4 +134,4 @@ def of_pick(equation: JaxprEqn, result: Labels) -> Operands | None:
         if label is not labels[picked[0]]
     ):
         return None
-    return Operands([labels, _placed(index_shape, enumerate(by_index))], (labels[picked[0]],))
+    return OperandLabels([labels, _placed(index_shape, enumerate(by_index))], (labels[picked[0]],))

@@ -14,7 +14,7 @@ _LIFT = 2.0**16
 _VANISHING_POINT = 128.0
 
 
-class Exp(NamedTuple):
+class LiftedExp(NamedTuple):
     """An exponential times `_LIFT`, since bfloat16 reaches as far down as float32 does."""
 
     lifted: Array
@@ -28,9 +28,9 @@ class Exp(NamedTuple):
         return factor * self.lifted * (1 / _LIFT)
 
 
-def exp(t: Array) -> Exp:
+def exp(t: Array) -> LiftedExp:
     """For t up to 64."""
-    return Exp(jnp.exp(t + math.log(_LIFT)))
+    return LiftedExp(jnp.exp(t + math.log(_LIFT)))
 
 
 def magnitude(x: Array) -> Array:

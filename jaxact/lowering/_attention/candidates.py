@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxact.lowering._attention import cudnn, native, portable
 from jaxact.lowering._core.dispatch import GPU, Candidate, Declines, Formula, Target
-from jaxact.shapes._attention import Options
+from jaxact.shapes._attention import AttentionOptions
 from jaxact.shapes._core.operands import Shaped
 
 # The scores of one block. A CPU holds several arrays of 16 MiB, and a GPU needs 1 GiB to stay busy.
@@ -25,19 +25,19 @@ def decomposition(softmax: Softmax) -> Callable[..., list[Array]]:
     return partial(portable.attention, portable.Form(softmax, _MOST_SCORES, on_gpu=False))
 
 
-def _large_blocks(softmax: Softmax, *operands: Array, options: Options) -> list[Array]:
+def _large_blocks(softmax: Softmax, *operands: Array, options: AttentionOptions) -> list[Array]:
     form = portable.Form(softmax, _MOST_SCORES_ON_GPU, on_gpu=True)
     return portable.attention(form, *operands, options=options)
 
 
-def _on_gpu(softmax: Softmax, *operands: Array, options: Options) -> Array:
+def _on_gpu(softmax: Softmax, *operands: Array, options: AttentionOptions) -> Array:
     return _large_blocks(softmax, *operands, options=options)[0]
 
 
 def _value_of(fn: Callable[..., Array], softmax: Softmax) -> Formula:
     """No gradient on a GPU reads what is saved, so XLA drops that."""
 
-    def value(*operands: Array, save: bool, options: Options) -> list[Array]:
+    def value(*operands: Array, save: bool, options: AttentionOptions) -> list[Array]:
         saved = _large_blocks(softmax, *operands, options=options)[1:] if save else []
         return [fn(*operands, options=options), *saved]
 
@@ -45,7 +45,10 @@ def _value_of(fn: Callable[..., Array], softmax: Softmax) -> Formula:
 
 
 def _of_wanted(
-    fn: Callable[..., Array], arrays: Sequence[Array], wanted: Sequence[int], options: Options
+    fn: Callable[..., Array],
+    arrays: Sequence[Array],
+    wanted: Sequence[int],
+    options: AttentionOptions,
 ) -> tuple[Callable[..., Array], list[Array]]:
     """`fn` as a function of the wanted operands, and those. `arrays` end in the saved ones."""
     operands = dict(enumerate(arrays[: -len(SAVED)]))
@@ -57,7 +60,7 @@ def _of_wanted(
 
 
 def _tangent_of(fn: Callable[..., Array]) -> Formula:
-    def tangent(*arrays: Array, wanted: Sequence[int], options: Options) -> list[Array]:
+    def tangent(*arrays: Array, wanted: Sequence[int], options: AttentionOptions) -> list[Array]:
         of_wanted, point = _of_wanted(fn, arrays[len(wanted) :], wanted, options)
         return [jax.jvp(of_wanted, point, list(arrays[: len(wanted)]))[1]]
 
@@ -65,14 +68,16 @@ def _tangent_of(fn: Callable[..., Array]) -> Formula:
 
 
 def _gradient_of(fn: Callable[..., Array]) -> Formula:
-    def gradient(dy: Array, *arrays: Array, wanted: Sequence[int], options: Options) -> list[Array]:
+    def gradient(
+        dy: Array, *arrays: Array, wanted: Sequence[int], options: AttentionOptions
+    ) -> list[Array]:
         of_wanted, point = _of_wanted(fn, arrays, wanted, options)
         return list(jax.vjp(of_wanted, *point)[1](dy))
 
     return gradient
 
 
-def _cudnn(otherwise: Callable[..., Array], *operands: Array, options: Options) -> Array:
+def _cudnn(otherwise: Callable[..., Array], *operands: Array, options: AttentionOptions) -> Array:
     branches = (partial(fn, *operands, options=options) for fn in (cudnn.attention, otherwise))
     return lax.cond(cudnn.are_finite(operands[:3]), *branches)
 

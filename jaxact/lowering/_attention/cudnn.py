@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxact.lowering._attention.operands import Operands, allowed_pairs, sees_a_key
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Target
-from jaxact.shapes._attention import Options, is_given, scores_shape
+from jaxact.shapes._attention import AttentionOptions, is_given, scores_shape
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
 
@@ -35,7 +35,7 @@ def _with_one_batch_axis(a: Array, x: Operands) -> Array:
     return a.reshape(-1, *a.shape[-3:])
 
 
-def attention(*operands: Array, options: Options) -> Array:
+def attention(*operands: Array, options: AttentionOptions) -> Array:
     x = Operands(*operands)
     query, key, value = (_with_one_batch_axis(a, x) for a in (x.query, x.key, x.value))
     allowed = allowed_pairs(x, options)
@@ -70,7 +70,9 @@ def _generations() -> set[int]:
     return {int(card.compute_capability.partition(".")[0]) for card in cards}
 
 
-def declines(target: Target, *operands: Shaped, options: Options, **_: object) -> str | None:
+def declines(
+    target: Target, *operands: Shaped, options: AttentionOptions, **_: object
+) -> str | None:
     query, key, value, bias = operands[:4]
     if query.dtype not in (np.float16, jnp.bfloat16):
         return "cuDNN's attention takes half precision only"

@@ -7,10 +7,10 @@ from jax import Array
 from jaxact.lowering._attention.operands import Operands, allowed_pairs
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._softmax.inline import softmax
-from jaxact.shapes._attention import Options, is_given
+from jaxact.shapes._attention import AttentionOptions, is_given
 
 
-def attention(*operands: Array, options: Options) -> Array:
+def attention(*operands: Array, options: AttentionOptions) -> Array:
     x = Operands(*operands)
     group = x.query.shape[-2] // x.key.shape[-2]
     key, value = (widen(a if group == 1 else jnp.repeat(a, group, -2)) for a in (x.key, x.value))

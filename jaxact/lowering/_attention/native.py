@@ -18,7 +18,7 @@ from jaxact.lowering._native.call import (
     native_candidate,
     unsupported_type,
 )
-from jaxact.shapes._attention import Options, is_given, scores_shape
+from jaxact.shapes._attention import AttentionOptions, is_given, scores_shape
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.precision import is_float64
 from jaxact.shapes._core.sizes import INT32_MAX, Shape
@@ -27,7 +27,7 @@ from jaxact.shapes._core.sizes import INT32_MAX, Shape
 _MOST_DECODED_ROWS = 4
 
 
-def _arguments(x: Operands, options: Options) -> tuple[list[Array], dict[str, Attribute]]:
+def _arguments(x: Operands, options: AttentionOptions) -> tuple[list[Array], dict[str, Attribute]]:
     """The operands and the attributes of src/problem.h."""
     *batch, _, queries, keys = scores = scores_shape(x.query, x.key)
     operands = in_kernel_type(x.query, x.key, x.value)
@@ -56,7 +56,7 @@ def _floats(*shapes: Shape) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct(shape, np.float32) for shape in shapes]
 
 
-def _decode(*arrays: Array, save: bool, options: Options) -> list[Array]:
+def _decode(*arrays: Array, save: bool, options: AttentionOptions) -> list[Array]:
     x = Operands(*arrays)
     operands, attributes = _arguments(x, options)
     results = _floats((*x.query.shape[:-1], x.value.shape[-1]))
@@ -64,7 +64,7 @@ def _decode(*arrays: Array, save: bool, options: Options) -> list[Array]:
     return [y.astype(x.query.dtype)]
 
 
-def _value(*arrays: Array, save: bool, options: Options) -> list[Array]:
+def _value(*arrays: Array, save: bool, options: AttentionOptions) -> list[Array]:
     x = Operands(*arrays)
     operands, attributes = _arguments(x, options)
     rows = x.query.shape[:-1]
@@ -73,7 +73,9 @@ def _value(*arrays: Array, save: bool, options: Options) -> list[Array]:
     return [y.astype(x.query.dtype), y, top, total] if save else [y.astype(x.query.dtype)]
 
 
-def _gradient(dy: Array, *arrays: Array, wanted: Sequence[int], options: Options) -> list[Array]:
+def _gradient(
+    dy: Array, *arrays: Array, wanted: Sequence[int], options: AttentionOptions
+) -> list[Array]:
     given, saved = Operands(*arrays[:-3]), arrays[-3:]
     *leading, _, keys = scores_shape(given.query, given.key)
     bias = given.bias
@@ -95,7 +97,7 @@ def _gradient(dy: Array, *arrays: Array, wanted: Sequence[int], options: Options
 
 
 def _declines(
-    target: Target, query: Shaped, key: Shaped, *_: Shaped, options: Options, **__: object
+    target: Target, query: Shaped, key: Shaped, *_: Shaped, options: AttentionOptions, **__: object
 ) -> str | None:
     if is_float64(options.precision):
         return "the precision asks for float64"

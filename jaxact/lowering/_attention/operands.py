@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxact.lowering._core.arrays import to_rank
-from jaxact.shapes._attention import Options, is_given
+from jaxact.shapes._attention import AttentionOptions, is_given
 
 
 class Operands(NamedTuple):
@@ -22,7 +22,9 @@ class Operands(NamedTuple):
     key_lengths: Array
 
 
-def allowed_pairs(x: Operands, options: Options, first_query: Array | int = 0) -> Array | None:
+def allowed_pairs(
+    x: Operands, options: AttentionOptions, first_query: Array | int = 0
+) -> Array | None:
     """Booleans of the scores' rank that broadcast against them, or None if all would be true."""
     rank = x.query.ndim
     queries = to_rank(first_query + jnp.arange(x.query.shape[-3], dtype=np.int32)[:, None], rank)

@@ -19,7 +19,7 @@ from jaxact import _compat
 from jaxact.lowering._attention.operands import Operands, allowed_pairs, sees_a_key
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._softmax.portable import shift
-from jaxact.shapes._attention import Options, is_given, scores_shape
+from jaxact.shapes._attention import AttentionOptions, is_given, scores_shape
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.sizes import is_static
 
@@ -39,7 +39,7 @@ class Form(NamedTuple):
     on_gpu: bool  # Where products take half precision as it is, unless `precision` asks for more.
 
 
-def attention(form: Form, *operands: Array, options: Options) -> list[Array]:
+def attention(form: Form, *operands: Array, options: AttentionOptions) -> list[Array]:
     """The results of the shape rule."""
     x = Operands(*operands)
     dtype = x.query.dtype
@@ -86,7 +86,9 @@ def _in_blocks(
     return list(map(join, lax.map(step, (parts, size * jnp.arange(count, dtype=np.int32)))))
 
 
-def _block(form: Form, options: Options, x: Operands, first_query: Array | int) -> list[Array]:
+def _block(
+    form: Form, options: AttentionOptions, x: Operands, first_query: Array | int
+) -> list[Array]:
     allowed = allowed_pairs(x, options, first_query)
     *batch, heads, queries, keys = shape = scores_shape(x.query, x.key)
     key_heads = x.key.shape[-2]
@@ -117,7 +119,7 @@ def _top_and_total(scores: Array) -> list[Array]:
     return [jnp.swapaxes(a, -1, -2) for a in (top, total)]
 
 
-def _product(form: Form, options: Options, subscripts: str, a: Array, b: Array) -> Array:
+def _product(form: Form, options: AttentionOptions, subscripts: str, a: Array, b: Array) -> Array:
     wide = accumulator_type(a.dtype)
     y = jnp.einsum(subscripts, a, b, precision=options.precision, preferred_element_type=wide)
     return y if form.on_gpu else _compat.fence_product(y)

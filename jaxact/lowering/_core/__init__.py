@@ -1,1 +1,1 @@
-"""The choice among candidates, and what the formulas of all families are written with."""
+"""The choice among candidates, and what the formulas of all operators are written with."""

@@ -71,20 +71,20 @@ class Candidate(NamedTuple):
     composite: bool = False
 
 
-class Refusal(NamedTuple):
+class PassedOver(NamedTuple):
     candidate: Candidate
     reason: str
     is_missed: bool = False  # It would have taken the call, but its kernel is missing.
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     candidate: Candidate
-    refusals: list[Refusal]  # Of the platform's candidates that were asked before it.
+    passed_over: list[PassedOver]  # The platform's candidates that were asked before it.
 
     @property
     def missed(self) -> str | None:
         """Why the kernel that the call wanted is missing, or None."""
-        return next((refusal.reason for refusal in self.refusals if refusal.is_missed), None)
+        return next((other.reason for other in self.passed_over if other.is_missed), None)
 
 
 def choose(
@@ -92,19 +92,19 @@ def choose(
     target: Target,
     operands: Sequence[Shaped],
     params: Mapping[str, object],
-) -> Choice:
+) -> Chosen:
     """The first candidate that takes the call. The last in a list is portable, and takes any."""
-    refusals: list[Refusal] = []
+    passed_over: list[PassedOver] = []
     for candidate in sorted(candidates, key=lambda other: other.name != target.setting.form):
         if candidate.platforms and target.platform not in candidate.platforms:
             continue
         if reason := _reason_against(candidate, target, operands, params):
-            refusals.append(Refusal(candidate, reason))
+            passed_over.append(PassedOver(candidate, reason))
         elif reason := candidate.why_missing():
-            refusals.append(Refusal(candidate, reason, is_missed=True))
+            passed_over.append(PassedOver(candidate, reason, is_missed=True))
         else:
-            return Choice(candidate, refusals)
-    raise NotImplementedError(f"Every candidate declined: {refusals}")
+            return Chosen(candidate, passed_over)
+    raise NotImplementedError(f"Every candidate declined: {passed_over}")
 
 
 def _reason_against(

@@ -107,7 +107,7 @@ def kernel_gradient(
 def declines(
     target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype, **_: object
 ) -> str | None:
-    """What no kernel of this family takes."""
+    """What no product's kernel takes."""
     if (
         isinstance(layer.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
         and layer.precision not in _FLOAT32_ALGORITHMS

@@ -33,7 +33,7 @@ from jaxact.primitives._core.arguments import Operand
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 # From x to |x|, clamped, and an exponential that falls as that grows.
-_Decay: TypeAlias = Callable[[Array], tuple[Array, Exp | half.Exp]]
+_Decay: TypeAlias = Callable[[Array], tuple[Array, Exp | half.LiftedExp]]
 
 
 def _gaussian(x: Array) -> tuple[Array, Exp]:
@@ -73,7 +73,7 @@ def _gelu_erf_slope(x: Array, gaussian: _Decay = _gaussian) -> Array:
     return mirrored_slope(x, e.times(_tail_ratio(a) - a * (1 / _ROOT_TWO_PI)))
 
 
-def _half_gaussian(x: Array) -> tuple[Array, half.Exp]:
+def _half_gaussian(x: Array) -> tuple[Array, half.LiftedExp]:
     a = half.magnitude(x)
     return a, half.exp(a * a * -0.5)
 
@@ -144,7 +144,7 @@ def _gpu_gelu_tanh_slope(x: Array) -> Array:
     return jnp.where(is_saturated, jnp.clip(x, 0, 1), slope)
 
 
-def _half_cubic_decay(x: Array) -> tuple[Array, half.Exp]:
+def _half_cubic_decay(x: Array) -> tuple[Array, half.LiftedExp]:
     a = half.magnitude(x)
     return a, half.exp(a * (float(-_LINEAR) - float(_CUBIC) * (a * a)))
 

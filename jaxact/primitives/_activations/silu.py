@@ -41,7 +41,7 @@ def _silu_slope(x: Array) -> Array:
     return _silu_slope_from(x, _magnitude(x), decay(x))
 
 
-def _silu_slope_from(x: Array, a: Array, e: Exp | half.Exp) -> Array:
+def _silu_slope_from(x: Array, a: Array, e: Exp | half.LiftedExp) -> Array:
     """From |x|, clamped, and exp(-|x|)."""
     return mirrored_slope(x, e.times(1 - a + e.value) / one_plus_squared(e.value))
 
@@ -114,7 +114,7 @@ def _mish_slope(x: Array) -> Array:
     return _mish_slope_from(x, exp(x))
 
 
-def _mish_slope_from(x: Array, e: Exp | half.Exp) -> Array:
+def _mish_slope_from(x: Array, e: Exp | half.LiftedExp) -> Array:
     # Both derivatives are rational in w = exp(x), over powers of w**2 + 2 w + 2. The powers are
     # expanded, so that the rounding of that sum is not multiplied.
     w = e.value
@@ -139,7 +139,7 @@ def _gpu_mish(x: Array) -> Array:
     return gate.apply(x, 0.5 + 1 / (2 + 4 / unfused.UNIT * gate.lowered))
 
 
-def _half_mish_argument(x: Array) -> tuple[Array, half.Exp]:
+def _half_mish_argument(x: Array) -> tuple[Array, half.LiftedExp]:
     """x, clamped, and its exponential."""
     x = jnp.clip(x, -vanishing_point(x), saturation_point(x))
     return x, half.exp(x)

@@ -21,7 +21,7 @@ from jaxact.primitives._core.arguments import (
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
-from jaxact.shapes._attention import Options, check_heads, scores_shape
+from jaxact.shapes._attention import AttentionOptions, check_heads, scores_shape
 from jaxact.shapes._core.arguments import flag, integer, is_sequence, real
 from jaxact.shapes._core.dtypes import float_type, is_float8
 from jaxact.shapes._core.errors import ShapeError
@@ -89,7 +89,7 @@ def dot_product_attention(
     if flag(_NAME, "is_causal", is_causal):
         right = 0 if right is None else min(right, 0)
     known, traced = _read_scale(scale, query)
-    options = Options(known, left, right, read_precision(_NAME, precision))
+    options = AttentionOptions(known, left, right, read_precision(_NAME, precision))
     return _attention(query, key, value, *as_arrays(_NAME, bias, mask), *lengths, traced, options)
 
 
@@ -132,7 +132,7 @@ def _attention(
     query_lengths: Array | None,
     key_lengths: Array | None,
     scale: Array | None,
-    options: Options,
+    options: AttentionOptions,
 ) -> Array:
     dtype = float_type(_NAME, jnp.result_type(query, key, value))
     heads = [x.astype(dtype) for x in (query, key, value)]

@@ -1,1 +1,1 @@
-"""The machinery that builds a primitive and registers its rules, for all families."""
+"""The machinery that builds a primitive and registers its rules, for all operators."""

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jaxact import _compat
 from jaxact.lowering._core import dispatch, loops, missing
-from jaxact.lowering._core.dispatch import Candidate, Choice, Formula, Target
+from jaxact.lowering._core.dispatch import Candidate, Chosen, Formula, Target
 from jaxact.lowering._core.setting import (
     Setting,
     current_setting,
@@ -40,13 +40,13 @@ class Forms(NamedTuple):
     merge: Merge | None
 
 
-class Plan(NamedTuple):
+class Decision(NamedTuple):
     """The candidate for a call and what it was asked about, which with `shards` is one shard."""
 
     target: Target
     operands: Sequence[ShapedArray]
     params: Mapping[str, Any]
-    choice: Choice
+    choice: Chosen
     shards: Shards | None = None
 
 
@@ -80,27 +80,27 @@ class Computed:
 
         return run
 
-    def plan(
+    def decide(
         self,
         target: Target,
         operands: Sequence[ShapedArray],
         vmaps: Vmaps,
         params: Mapping[str, Any],
-    ) -> Plan:
+    ) -> Decision:
         """How a call runs. Both the lowering and `explain` ask this."""
 
         def results_of(operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> list[Any]:
             results = self._abstract_eval(*operands, setting=target.setting, vmaps=vmaps, **params)
             return self._as_list(results)
 
-        def plan_for(target: Target, operands: Sequence[ShapedArray], params: Any) -> Plan:
+        def decide_for(target: Target, operands: Sequence[ShapedArray], params: Any) -> Decision:
             target = target._replace(examples=vmaps.count(operands))
             choice = dispatch.choose(self.candidates, target, vmaps.examples(operands), params)
-            return Plan(target, operands, params, choice)
+            return Decision(target, operands, params, choice)
 
         meshes = [x.sharding.mesh for x in operands if not x.sharding.mesh.empty]
         explicit = any(mesh.are_all_axes_explicit for mesh in meshes)
-        whole = plan_for(target._replace(explicit=explicit), operands, params)
+        whole = decide_for(target._replace(explicit=explicit), operands, params)
         may_call_kernels = target.platform in dispatch.CPU and not target.exported
         may_call_kernels &= target.setting.implementation == "auto"
         if not (target.partitioned and may_call_kernels and self._forms.splits):
@@ -111,13 +111,13 @@ class Computed:
         local, local_params = shards.local(operands), shards.local_params(params)
         if not shards.gives(results_of(local, local_params)):
             return whole
-        own = plan_for(target._replace(partitioned=False), local, local_params)
+        own = decide_for(target._replace(partitioned=False), local, local_params)
         if own.choice.candidate.native or own.choice.candidate.composite:
             return own._replace(shards=shards)
         # The shards' reasons against the kernels are the true ones.
-        kernels = [refusal for refusal in own.choice.refusals if refusal.candidate.native]
-        others = [refusal for refusal in whole.choice.refusals if not refusal.candidate.native]
-        return whole._replace(choice=whole.choice._replace(refusals=[*kernels, *others]))
+        kernels = [one for one in own.choice.passed_over if one.candidate.native]
+        others = [one for one in whole.choice.passed_over if not one.candidate.native]
+        return whole._replace(choice=whole.choice._replace(passed_over=[*kernels, *others]))
 
     def _inlined(self, *operands: Array, **params: Any) -> Results:
         operands = tuple(avals.vary_together(*operands))
@@ -172,25 +172,25 @@ class Computed:
         target = Target(
             platform, setting, _compat.is_partitioned(ctx), exported=_compat.is_export(ctx)
         )
-        plan = self.plan(target, operands, vmaps, params)
-        if plan.choice.missed is not None:
-            missing.warn(plan.choice.missed)
-        computation = self.computation(plan.choice.candidate, setting, vmaps, plan.params)
+        decision = self.decide(target, operands, vmaps, params)
+        if decision.choice.missed is not None:
+            missing.warn(decision.choice.missed)
+        computation = self.computation(decision.choice.candidate, setting, vmaps, decision.params)
 
         def compute(*arrays: Array) -> list[Array]:
             if all(is_empty(result.shape) for result in results):
                 return [jnp.zeros(result.shape, result.dtype) for result in results]
-            with loops.partitioned(plan.target.partitioned):
+            with loops.partitioned(decision.target.partitioned):
                 return computation(*arrays)
 
         def merge(results: Sequence[Array], arrays: Sequence[Array], axes: object) -> Any:
             assert self._forms.merge is not None
             return self._forms.merge(results, arrays, axes, **params)
 
-        if plan.shards is None:
+        if decision.shards is None:
             lower = mlir.lower_fun(avals.ignoring_explicit_axes(compute, results))
         else:
-            lower = mlir.lower_fun(plan.shards.map(compute, self._forms.merge and merge))
+            lower = mlir.lower_fun(decision.shards.map(compute, self._forms.merge and merge))
         if platform == "cuda":
             ctx = _compat.with_known_device(ctx)
         return lower(ctx.replace(avals_in=list(map(_compat.unvarying, operands))), *values)

@@ -97,7 +97,7 @@ class LinearMap(NamedTuple):
     inline: Formula | None = None
 
 
-def define_pair(
+def define_transposes(
     first: LinearMap,
     second: LinearMap,
     batched: Batched | None = None,

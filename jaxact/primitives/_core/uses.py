@@ -8,9 +8,9 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 from jaxact import _compat
-from jaxact.lowering._core.dispatch import Choice, Target, choose
+from jaxact.lowering._core.dispatch import Chosen, Target, choose
 from jaxact.lowering._core.setting import Setting
-from jaxact.primitives._core.computed import Plan
+from jaxact.primitives._core.computed import Decision
 from jaxact.primitives._core.operator import OPERATORS, Operator
 from jaxact.primitives._core.vmaps import Vmaps
 from jaxact.shapes._core.axes import Abstract
@@ -32,36 +32,38 @@ class Use(NamedTuple):
 
 class Lowered(NamedTuple):
     use: Use
-    plan: Plan
+    decision: Decision
 
     @property
     def target(self) -> Target:
-        return self.plan.target
+        return self.decision.target
 
     @property
-    def choice(self) -> Choice:
-        return self.plan.choice
+    def choice(self) -> Chosen:
+        return self.decision.choice
 
     def forms(self) -> list[str]:
         """The names of all the candidates that could take the call."""
         use, setting = self.use, self.target.setting
-        examples = use.vmaps.examples(self.plan.operands)
+        examples = use.vmaps.examples(self.decision.operands)
 
         def takes(name: str) -> bool:
             target = self.target._replace(setting=setting._replace(form=name))
-            choice = choose(use.operator.candidates, target, examples, self.plan.params)
+            choice = choose(use.operator.candidates, target, examples, self.decision.params)
             return choice.candidate.name == name
 
         return list(filter(takes, dict.fromkeys(c.name for c in use.operator.candidates)))
 
     def trace(self) -> core.ClosedJaxpr:
         """The program of the chosen candidate."""
-        use, plan = self
-        run = use.operator.computation(plan.choice.candidate, use.setting, use.vmaps, plan.params)
+        use, decision = self
+        run = use.operator.computation(
+            decision.choice.candidate, use.setting, use.vmaps, decision.params
+        )
         # The lowering traces it on a shard or under automatic sharding, never under the caller's.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return jax.make_jaxpr(run)(
-                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.operands)
+                *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in decision.operands)
             )
 
 
@@ -89,8 +91,8 @@ def lowerings_of(
     """The use with its choice and, if that is a decomposition, the uses in that with theirs."""
     partitioned = partitioned and not use.operands[0].sharding.mesh.are_all_axes_manual
     target = Target(platform, use.setting, partitioned, exported)
-    plan = use.operator.plan(target, use.operands, use.vmaps, use.params)
-    yield (lowered := Lowered(use, plan))
-    if plan.choice.candidate.composite:
-        inner, partitioned = lowered.trace(), plan.target.partitioned
+    decision = use.operator.decide(target, use.operands, use.vmaps, use.params)
+    yield (lowered := Lowered(use, decision))
+    if decision.choice.candidate.composite:
+        inner, partitioned = lowered.trace(), decision.target.partitioned
         yield from lowerings_in(inner, platform, partitioned=partitioned, exported=exported)

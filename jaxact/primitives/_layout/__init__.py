@@ -1,1 +1,1 @@
-"""Windowed primitives take channels-last data. This family moves other data there and back."""
+"""Windowed primitives take channels-last data. These move other data there and back."""

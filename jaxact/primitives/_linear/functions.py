@@ -10,7 +10,7 @@ from jaxact.primitives._activations.registry import read_activation
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
 from jaxact.primitives._linear import padding as padding_modes, programs
 from jaxact.primitives._linear.options import read_conv_precision, read_types
-from jaxact.primitives._linear.programs import Options, Vectors
+from jaxact.primitives._linear.programs import ProductOptions, Vectors
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.arguments import integer, one_of
 from jaxact.shapes._core.errors import ShapeError
@@ -70,7 +70,7 @@ def dense(
     if _sparse.is_sparse(left) or _sparse.is_sparse(right):
         return programs.sparse_dense(left, right, bias, types, precision, following)
     layer = Layer(Geometry(), right.shape[0], right.shape[1], precision=precision)
-    return programs.dense(left, right, Vectors(bias), Options(layer, types, following))
+    return programs.dense(left, right, Vectors(bias), ProductOptions(layer, types, following))
 
 
 def conv(
@@ -126,7 +126,7 @@ def conv(
     (bias,) = as_arrays("conv", bias)
     channels_first = is_channels_first("conv", layout)
     mode = padding_modes.MODES[one_of("conv", "padding_mode", padding_mode, padding_modes.MODES)]
-    layer = shapes.plan_conv(
+    layer = shapes.conv_layer(
         x.shape,
         kernel.shape,
         stride=stride,
@@ -140,7 +140,7 @@ def conv(
         raise ShapeError(f"conv: padding_mode {padding_mode!r} has nothing to copy in x {x.shape}.")
     types = read_types("conv", [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision("conv", precision))
-    options = Options(layer, types, read_activation("conv", activation), channels_first)
+    options = ProductOptions(layer, types, read_activation("conv", activation), channels_first)
     return programs.conv(x, kernel, Vectors(bias), options, mode)
 
 
@@ -206,7 +206,7 @@ def conv_transpose(
     x, kernel = as_array(name, x), as_array(name, kernel)
     (bias,) = as_arrays(name, bias)
     channels_first = is_channels_first(name, layout)
-    layer = shapes.plan_conv_transpose(
+    layer = shapes.conv_transpose_layer(
         x.shape,
         kernel.shape,
         stride=stride,
@@ -220,5 +220,5 @@ def conv_transpose(
     shapes.check_bias(name, None if bias is None else bias.shape, layer.in_channels)
     types = read_types(name, [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision(name, precision))
-    options = Options(layer, types, read_activation(name, activation), channels_first)
+    options = ProductOptions(layer, types, read_activation(name, activation), channels_first)
     return programs.conv_transpose(x, kernel, Vectors(bias), options)

@@ -35,7 +35,7 @@ class Vectors(NamedTuple):
     shift: Array | None = None
 
 
-class Options(NamedTuple):
+class ProductOptions(NamedTuple):
     """What is known of a call while tracing."""
 
     layer: Layer
@@ -43,7 +43,7 @@ class Options(NamedTuple):
     activation: Following | None = None
     channels_first: bool = False
 
-    def noting_half_type(self) -> "Options":
+    def noting_half_type(self) -> "ProductOptions":
         operands, result = self.types
         if operands != result or result not in (jnp.bfloat16, jnp.float16):
             return self
@@ -56,7 +56,9 @@ def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callab
     return lambda program: jitted("options", *static)(reducible(program))
 
 
-def _apply(product: Operator, x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+def _apply(
+    product: Operator, x: Array, kernel: Array, vectors: Vectors, options: ProductOptions
+) -> Array:
     layer, types, activation, _ = options.noting_half_type()
     operands = [operand for operand in (x, kernel, *vectors) if operand is not None]
     promoted = [operand.astype(types.operands) for operand in operands]
@@ -71,7 +73,7 @@ def _apply(product: Operator, x: Array, kernel: Array, vectors: Vectors, options
 
 
 @_program("dense")
-def dense(x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+def dense(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) -> Array:
     return _apply(operators.dense.forward, x, kernel, vectors, options)
 
 
@@ -91,7 +93,7 @@ def sparse_dense(
     return y.astype(types.result) if y.dtype == wide else y
 
 
-def _is_planar(x: Array, options: Options) -> bool:
+def _is_planar(x: Array, options: ProductOptions) -> bool:
     """Whether it is a channels-first depthwise convolution, whose data need not be moved."""
     layer = options.layer
     # Its kernels would not run on a shard of the channels or of the image.
@@ -102,7 +104,7 @@ def _is_planar(x: Array, options: Options) -> bool:
 
 
 def _convolve(
-    transposed: bool, x: Array, kernel: Array, vectors: Vectors, options: Options
+    transposed: bool, x: Array, kernel: Array, vectors: Vectors, options: ProductOptions
 ) -> Array:
     layer, rank = options.layer, options.layer.geometry.rank
     if options.channels_first:
@@ -127,7 +129,7 @@ def _convolve(
 
 @_program("conv", "mode")
 def conv(
-    x: Array, kernel: Array, vectors: Vectors, options: Options, mode: str = "constant"
+    x: Array, kernel: Array, vectors: Vectors, options: ProductOptions, mode: str = "constant"
 ) -> Array:
     options = options.noting_half_type()  # Before a padding mode widens the operands.
     layer, types, geometry = options.layer, options.types, options.layer.geometry
@@ -151,7 +153,7 @@ def conv(
 
 
 @jitted("options")
-def conv_kernel_gradient(x: Array, dy: Array, options: Options) -> Array:
+def conv_kernel_gradient(x: Array, dy: Array, options: ProductOptions) -> Array:
     """That of `conv`, for a kernel of the shape `layer.kernel_shape`."""
     layer, planar = options.noting_half_type().layer, _is_planar(x, options)
     geometry, moved = layer.geometry, options.channels_first and not planar
@@ -168,7 +170,7 @@ def conv_kernel_gradient(x: Array, dy: Array, options: Options) -> Array:
 
 
 @_program("conv_transpose")
-def conv_transpose(x: Array, kernel: Array, vectors: Vectors, options: Options) -> Array:
+def conv_transpose(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) -> Array:
     geometry = options.layer.geometry
     given = math.prod(geometry.outputs) + geometry.taps
     limits.check_growth("conv_transpose", geometry.trimmed(), given, "stride, dilation and padding")

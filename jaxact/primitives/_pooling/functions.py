@@ -266,7 +266,7 @@ def max_unpool(
     """
     y, indices = as_array("max_unpool", y), as_array("max_unpool", indices)
     channels_first = is_channels_first("max_unpool", layout)
-    size = shapes.plan_unpool(y, indices, output_size, channels_first)
+    size = shapes.unpooled_size(y, indices, output_size, channels_first)
     return programs.max_unpool(y, indices, size, channels_first)
 
 
@@ -339,7 +339,7 @@ def _place(
     layout: Layout,
 ) -> Pool:
     channels_first = is_channels_first(name, layout)
-    given = shapes.plan_pool(
+    given = shapes.pool_geometry(
         name, x.shape, window, stride, padding, dilation, ceil_mode, channels_first=channels_first
     )
     geometry = given.trimmed()
@@ -350,7 +350,7 @@ def _place(
 
 def _place_bins(name: str, x: Array, output_size: Sequence[int | None], layout: Layout) -> Pool:
     channels_first = is_channels_first(name, layout)
-    geometry = shapes.plan_adaptive(name, x.shape, output_size, channels_first)
+    geometry = shapes.adaptive_geometry(name, x.shape, output_size, channels_first)
     spatial = split_layout(name, x.shape, geometry.rank, channels_first).spatial
     limits.check_growth(name, geometry, math.prod(spatial), "output_size")
     return Pool(name, geometry, geometry, channels_first)

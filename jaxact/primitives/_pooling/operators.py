@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxact.lowering._pooling import candidates, inline
-from jaxact.primitives._core.derivatives import LinearMap, define_pair
+from jaxact.primitives._core.derivatives import LinearMap, define_transposes
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
 from jaxact.shapes import _pooling as shapes
 
-sum_pool, _sum_pool_grad = define_pair(
+sum_pool, _sum_pool_grad = define_transposes(
     LinearMap("sum_pool", shapes.pool, candidates.SUM, inline.sum_pool),
     LinearMap("sum_pool_grad", shapes.sum_gradient, candidates.SUM_GRADIENT),
     splits=shapes.images,
@@ -38,7 +38,7 @@ adaptive_avg_pool = _define_mean("adaptive_avg_pool")
 
 # Under differentiation the forward pass records each window's winning tap. Both modes read that
 # record, so they agree on ties, and the backward pass does not need x.
-_max_pool_tangent, _ = define_pair(
+_max_pool_tangent, _ = define_transposes(
     LinearMap("max_pool_tangent", shapes.max_tangent, candidates.MAX_TANGENT),
     LinearMap("max_pool_grad", shapes.max_gradient, candidates.MAX_GRADIENT),
     splits=shapes.images,
@@ -79,7 +79,7 @@ max_pool = define(
     only_selects=True,
 )
 
-_lp_pool_tangent, _ = define_pair(
+_lp_pool_tangent, _ = define_transposes(
     LinearMap("lp_pool_tangent", shapes.lp_tangent, candidates.LP_TANGENT),
     LinearMap("lp_pool_grad", shapes.lp_gradient, candidates.LP_GRADIENT),
 )
@@ -96,12 +96,12 @@ lp_pool: Operator = define(
     "lp_pool", shape_rule=shapes.pool, candidates=candidates.LP, jvp=_lp_jvp, inline=inline.lp_pool
 )
 
-adaptive_bins, _ = define_pair(
+adaptive_bins, _ = define_transposes(
     LinearMap("adaptive_bins", shapes.bins, candidates.BINS),
     LinearMap("adaptive_bins_grad", shapes.bins_gradient, candidates.BINS_GRADIENT),
 )
 
-max_unpool, _ = define_pair(
+max_unpool, _ = define_transposes(
     LinearMap("max_unpool", shapes.unpool, candidates.UNPOOL),
     LinearMap("max_unpool_grad", shapes.unpool_gradient, candidates.UNPOOL_GRADIENT),
 )

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxact.lowering._core.dispatch import Candidate, Formula
 from jaxact.lowering._softmax import candidates, inline
-from jaxact.primitives._core.derivatives import LinearMap, define_pair
+from jaxact.primitives._core.derivatives import LinearMap, define_transposes
 from jaxact.primitives._core.operator import Operator, define
 from jaxact.shapes import _softmax as shapes
 from jaxact.shapes._core.axes import rows
@@ -23,7 +23,7 @@ def _define(
     gradient: Sequence[Candidate],
     plain: Formula,
 ) -> Operator:
-    derivative, _ = define_pair(
+    derivative, _ = define_transposes(
         LinearMap(f"{name}_tangent", shapes.tangent, tangent),
         LinearMap(f"{name}_grad", shapes.gradient, gradient),
         batched=(0, 1),

@@ -1,1 +1,1 @@
-"""What the shape rules of all families are written with."""
+"""What the shape rules of all operators are written with."""

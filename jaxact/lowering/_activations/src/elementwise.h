@@ -6,7 +6,7 @@
 namespace jaxact {
 
 using Formula = Values(const Values&);
-inline constexpr Index kStep = kChains * kLanes;
+inline constexpr Index kStep = kUnrolled * kLanes;
 
 // Sets `out` to the formula of x, times dy for a gradient. `count` is a multiple of kStep.
 using Loop = void(const float* x, const float* dy, float* out, Index count);
@@ -19,10 +19,10 @@ template <Formula formula, Use use>
 void loop(const float* x, const float* dy, float* out, Index count) {
   for (Index i = 0; i < count; i += kStep) {
     Values values;
-    unroll<kChains>([&](int c)
-                        JAXACT_INLINE { values.vectors[c] = load<kLanes>(x + i + c * kLanes); });
+    unroll<kUnrolled>([&](int c)
+                          JAXACT_INLINE { values.vectors[c] = load<kLanes>(x + i + c * kLanes); });
     values = formula(values);
-    unroll<kChains>([&](int c) JAXACT_INLINE {
+    unroll<kUnrolled>([&](int c) JAXACT_INLINE {
       const Index at = i + c * kLanes;
       const Floats<kLanes> f = values.vectors[c], zero{};
       if constexpr (use == Use::kValue) {

@@ -13,8 +13,8 @@ namespace {
 using Lanes = Floats<kLanes>;
 
 // Channels-first data is a batch of one-channel images, which take `filters` kernels in turn.
-struct Layer {
-  Layer(Attributes& attributes, bool transposed, Plan& plan)
+struct PlaneLayer {
+  PlaneLayer(Attributes& attributes, bool transposed, Plan& plan)
       : filters(attributes.integer("filters")),
         groups(attributes.integer("groups")),
         in(attributes.integer("read_per_group")),
@@ -22,8 +22,8 @@ struct Layer {
         channels(product({filters, groups, out})),
         planes(Geometry(attributes), transposed, product({groups, in}), groups * out, plan),
         weights(product({planes.taps, in, channels})),
-        src(planes.slabs(planes.src, plan)),
-        dst(planes.slabs(planes.dst, plan)) {
+        src(planes.buffers(planes.src, plan)),
+        dst(planes.buffers(planes.dst, plan)) {
     require(planes.images % filters == 0, "the filters do not divide the images");
   }
 
@@ -41,8 +41,8 @@ struct Convolve {
   static constexpr bool kInRuns = true;
   JAXACT_INLINE Lanes start() const { return splat<kLanes>(bias); }
   JAXACT_INLINE void add(Lanes& sum, Index input, Index offset, Index tap) const {
-    const Lanes more =
-        sum + load<kLanes>(x + input * slab + offset) * kernel[(tap * inputs + input) * channels];
+    const Lanes more = sum + load<kLanes>(x + input * buffer_size + offset) *
+                                 kernel[(tap * inputs + input) * channels];
     sum = Guarded ? (load<kLanes>(inside + offset) != 0 ? more : sum) : more;
   }
   JAXACT_INLINE void finish(Lanes sum, Index offset) const {
@@ -52,7 +52,7 @@ struct Convolve {
   const float *x, *inside, *kernel;
   float bias;
   float* y;
-  Index inputs, slab, channel, channels;
+  Index inputs, buffer_size, channel, channels;
   Epilogue epilogue;
 };
 
@@ -64,33 +64,34 @@ bool all_finite(const float* values, Index count, Index stride) {
 
 template <class T>
 void plan_conv(Attributes& attributes, Plan& plan) {
-  const auto layer = std::make_shared<const Layer>(attributes, attributes.flag("transposed"), plan);
+  const auto layer =
+      std::make_shared<const PlaneLayer>(attributes, attributes.flag("transposed"), plan);
   const auto x = plan.operand<T>(layer->planes.src_elements());
   const auto kernel = plan.operand<float>(layer->weights);
   const auto bias = plan.operand<float>(layer->channels);
   const EpiloguePlan epilogues(attributes, layer->channels, plan);
   const auto y = plan.result<T>(layer->planes.dst_elements());
-  const auto inside = layer->planes.slabs(layer->planes.src, plan);
+  const auto inside = layer->planes.buffers(layer->planes.src, plan);
 
   plan.add_stage(layer->tasks(), [=](const Task& task) {
-    const Layer& l = *layer;
+    const PlaneLayer& l = *layer;
     const Planes& planes = l.planes;
     const Epilogue epilogue = epilogues(task);
     const Range own = task.share(planes.tiles());
     for (Index i = own.start; i < own.stop; ++i) {
-      const Tile tile = planes.tile(i);
+      const PlaneTile tile = planes.tile(i);
       planes.read(task, tile, task[x], 0.f, task[l.src]);
       for (Index c = 0; c < planes.dst.channels; ++c) {
         const Index channel = tile.image % l.filters * planes.dst.channels + c;
         auto fold = [&](auto guarded) {
           const Convolve<guarded> op{
-              .x = task[l.src] + c / l.out * l.in * planes.slab,
+              .x = task[l.src] + c / l.out * l.in * planes.buffer_size,
               .inside = task[inside],
               .kernel = task[kernel] + channel,
               .bias = task[bias][channel],
-              .y = task[l.dst] + c * planes.slab,
+              .y = task[l.dst] + c * planes.buffer_size,
               .inputs = l.in,
-              .slab = planes.slab,
+              .buffer_size = planes.buffer_size,
               .channel = channel,
               .channels = l.channels,
               .epilogue = epilogue,
@@ -104,8 +105,8 @@ void plan_conv(Attributes& attributes, Plan& plan) {
           fold(std::true_type{});
         }
       }
-      for (Index s = 0; s < planes.dst.slabs(); ++s) {
-        epilogue.finish(task[l.dst] + s * planes.slab, planes.span(tile));
+      for (Index s = 0; s < planes.dst.buffers(); ++s) {
+        epilogue.finish(task[l.dst] + s * planes.buffer_size, planes.span(tile));
       }
       planes.write(task, tile, task[l.dst], task[y]);
     }
@@ -132,18 +133,18 @@ void add_products(const float* x, const float* dy, const float* inside, Index co
 
 template <class T>
 void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
-  const auto layer = std::make_shared<const Layer>(attributes, false, plan);
+  const auto layer = std::make_shared<const PlaneLayer>(attributes, false, plan);
   const auto x = plan.operand<T>(layer->planes.src_elements());
   const auto dy = plan.operand<T>(layer->planes.dst_elements());
   const auto gradient = plan.result<float>(layer->weights);
-  const auto inside = plan.worker_scratch<float>(layer->planes.slab);
+  const auto inside = plan.worker_scratch<float>(layer->planes.buffer_size);
   // A task takes some of the filters, and a share of the tiles that each of those meets.
   const Index tiles = layer->planes.tiles() / layer->filters;
   const Index parts = std::min(layer->filters, layer->tasks()), shares = layer->tasks() / parts;
   const auto partial = plan.shared_scratch<double>(product({shares, layer->weights}));
 
   plan.add_stage(parts * shares, [=](const Task& task) {
-    const Layer& l = *layer;
+    const PlaneLayer& l = *layer;
     const Planes& planes = l.planes;
     const Index per_image = planes.tiles_per_image(), written = planes.dst.channels;
     const Range filters = split_range(l.filters, parts, task.index / shares);
@@ -155,7 +156,7 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
         std::fill_n(sums + row * l.channels, written, 0.0);
       }
       for (Index i = own.start; i < own.stop; ++i) {
-        const Tile tile =
+        const PlaneTile tile =
             planes.tile((i / per_image * l.filters + filter) * per_image + i % per_image);
         planes.read(task, tile, task[x], 0.f, task[l.src]);
         planes.read_outputs(task, tile, task[dy] + tile.image * planes.dst.elements(), written, 0.f,
@@ -166,10 +167,10 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
         for (Index c = 0; c < written; ++c) {
           for (Index input = 0; input < l.in; ++input) {
             for_each_tile<9, 5, 3, 1>(planes.taps, [&](auto taps, Index tap) {
-              add_products<taps>(task[l.src] + (c / l.out * l.in + input) * planes.slab,
-                                 task[l.dst] + c * planes.slab, task[inside], planes.span(tile),
-                                 &planes.terms()[tap], sums + input * l.channels + c,
-                                 l.in * l.channels);
+              add_products<taps>(task[l.src] + (c / l.out * l.in + input) * planes.buffer_size,
+                                 task[l.dst] + c * planes.buffer_size, task[inside],
+                                 planes.span(tile), &planes.terms()[tap],
+                                 sums + input * l.channels + c, l.in * l.channels);
             });
           }
         }

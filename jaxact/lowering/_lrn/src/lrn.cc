@@ -26,7 +26,7 @@ struct Response {
 };
 
 // What is computed at a time: several short rows, or a segment of a long one.
-struct Block {
+struct RowBlock {
   const float* x;  // These three point at the first row's first channel.
   const float* dy;
   float* out;
@@ -46,7 +46,7 @@ void window_sums(const T* from, Index count, Index before, Index after, T* __res
 
 // Computes a block in the precision T: the value, or with `dy` the gradient.
 template <class T>
-void respond(const Response& r, const Block& block, T* memory) {
+void respond(const Response& r, const RowBlock& block, T* memory) {
   const Index gap = r.gap(), width = block.read.size(), pitch = width + gap;
   const Index count = block.rows * pitch, size = count + 2 * gap;
   std::fill_n(memory, kArrays * size, 0);
@@ -97,7 +97,7 @@ void respond(const Response& r, const Block& block, T* memory) {
 
 // Whether the window is too long for a float32 sum, or the block's squares or their powers could
 // leave float32's range. Both are rare.
-bool needs_doubles(const Response& r, const Block& block) {
+bool needs_doubles(const Response& r, const RowBlock& block) {
   if (r.before + r.after >= kLongestRun) return true;
   constexpr float kLarge = 0x1p16f;
   int large = 0;
@@ -137,7 +137,7 @@ void plan_lrn(Attributes& attributes, Plan& plan) {
     for (Index item = own.start; item < own.stop; item += block_rows) {
       const Index offset = item / segments * r.channels;
       const Range written = split_range(r.channels, segments, item % segments);
-      const Block block{
+      const RowBlock block{
           .x = task[x] + offset,
           .dy = gradient ? task[dy] + offset : nullptr,
           .out = task[out] + offset,

@@ -10,7 +10,7 @@ namespace {
 using Lanes = Floats<kLanes>;
 using Flags = Ints<kLanes>;
 
-struct Max {
+struct PlaneMax {
   static constexpr bool kInRuns = false;
   static constexpr Index inputs = 1;
   struct State {
@@ -30,7 +30,7 @@ struct Max {
   float* y;
 };
 
-struct Argmax {
+struct PlaneArgmax {
   static constexpr bool kInRuns = false;
   static constexpr Index inputs = 1;
   struct State {
@@ -54,7 +54,7 @@ struct Argmax {
   int32_t* taps;
 };
 
-struct MaxGradient {
+struct PlaneMaxGradient {
   static constexpr bool kInRuns = true;
   static constexpr Index inputs = 1;
   JAXACT_INLINE Lanes start() const { return Lanes{}; }
@@ -69,7 +69,7 @@ struct MaxGradient {
 };
 
 // A second sum, scaled down by more than any window's size, stands in where the first overflows.
-struct Sum {
+struct PlaneSum {
   static constexpr bool kInRuns = true;
   static constexpr Index inputs = 1;
   static constexpr float kScale = 0x1p-32f;
@@ -96,7 +96,7 @@ struct Sum {
   float* y;
 };
 
-struct SumGradient {
+struct PlaneSumGradient {
   static constexpr bool kInRuns = true;
   static constexpr Index inputs = 1;
   JAXACT_INLINE Lanes start() const { return Lanes{}; }
@@ -109,18 +109,18 @@ struct SumGradient {
   float* dx;
 };
 
-// A pool's planes, with slabs for the data on both sides.
+// A pool's planes, with buffers for the data on both sides.
 struct Pool {
   Pool(Attributes& attributes, bool transposed, Plan& plan)
       : channels(attributes.integer("channels")),
         planes(Geometry(attributes), transposed, channels, channels, plan),
-        src(planes.slabs(planes.src, plan)),
-        dst(planes.slabs(planes.dst, plan)) {}
+        src(planes.buffers(planes.src, plan)),
+        dst(planes.buffers(planes.dst, plan)) {}
 
-  // Folds each channel with the op that `make_op` gives for the offset of its first slab.
+  // Folds each channel with the op that `make_op` gives for the offset of its first buffer.
   template <class MakeOp>
-  void fold(const Tile& tile, MakeOp make_op) const {
-    for (Index c = 0; c < channels; ++c) planes.fold(tile, make_op(c * planes.slab));
+  void fold(const PlaneTile& tile, MakeOp make_op) const {
+    for (Index c = 0; c < channels; ++c) planes.fold(tile, make_op(c * planes.buffer_size));
   }
 
   const Index channels;
@@ -137,7 +137,7 @@ void for_each_pool_tile(std::shared_ptr<const Pool> pool, Operand<T> from, float
     const Range own = task.share(planes.tiles());
     LastPlace place;
     for (Index i = own.start; i < own.stop; ++i) {
-      const Tile tile = planes.tile(i);
+      const PlaneTile tile = planes.tile(i);
       planes.read(task, tile, task[from], fill, task[pool->src]);
       f(task, tile, place.moves_to(tile));
       planes.write(task, tile, task[pool->dst], task[to]);
@@ -151,20 +151,24 @@ void plan_max(Attributes& attributes, Plan& plan) {
   const auto x = plan.operand<T>(pool->planes.src_elements());
   const auto y = plan.result<T>(pool->planes.dst_elements());
   if (!attributes.flag("with_taps")) {
-    return for_each_pool_tile(pool, x, -kInfinity, y, plan, [=](const Task& task, Tile tile, bool) {
-      pool->fold(tile, [&](Index at) { return Max{task[pool->src] + at, task[pool->dst] + at}; });
-    });
+    return for_each_pool_tile(
+        pool, x, -kInfinity, y, plan, [=](const Task& task, PlaneTile tile, bool) {
+          pool->fold(
+              tile, [&](Index at) { return PlaneMax{task[pool->src] + at, task[pool->dst] + at}; });
+        });
   }
   const auto taps = plan.result<int32_t>(pool->planes.dst_elements());
-  const auto inside = pool->planes.slabs(pool->planes.src, plan);
-  const auto winners = pool->planes.slabs<int32_t>(pool->planes.dst, plan);
-  for_each_pool_tile(pool, x, -kInfinity, y, plan, [=](const Task& task, Tile tile, bool moved) {
-    if (moved) pool->planes.read_pixels(task, tile, nullptr, task[inside]);
-    pool->fold(tile, [&](Index at) {
-      return Argmax{task[pool->src] + at, task[inside], task[pool->dst] + at, task[winners] + at};
-    });
-    pool->planes.write(task, tile, task[winners], task[taps]);
-  });
+  const auto inside = pool->planes.buffers(pool->planes.src, plan);
+  const auto winners = pool->planes.buffers<int32_t>(pool->planes.dst, plan);
+  for_each_pool_tile(pool, x, -kInfinity, y, plan,
+                     [=](const Task& task, PlaneTile tile, bool moved) {
+                       if (moved) pool->planes.read_pixels(task, tile, nullptr, task[inside]);
+                       pool->fold(tile, [&](Index at) {
+                         return PlaneArgmax{task[pool->src] + at, task[inside],
+                                            task[pool->dst] + at, task[winners] + at};
+                       });
+                       pool->planes.write(task, tile, task[winners], task[taps]);
+                     });
 }
 
 template <class T>
@@ -173,11 +177,11 @@ void plan_max_gradient(Attributes& attributes, Plan& plan) {
   const auto dy = plan.operand<T>(pool->planes.src_elements());
   const auto taps = plan.operand<int32_t>(pool->planes.src_elements());
   const auto dx = plan.result<T>(pool->planes.dst_elements());
-  const auto winners = pool->planes.slabs<int32_t>(pool->planes.src, plan);
-  for_each_pool_tile(pool, dy, 0.f, dx, plan, [=](const Task& task, Tile tile, bool) {
+  const auto winners = pool->planes.buffers<int32_t>(pool->planes.src, plan);
+  for_each_pool_tile(pool, dy, 0.f, dx, plan, [=](const Task& task, PlaneTile tile, bool) {
     pool->planes.read(task, tile, task[taps], -1, task[winners]);
     pool->fold(tile, [&](Index at) {
-      return MaxGradient{task[pool->src] + at, task[winners] + at, task[pool->dst] + at};
+      return PlaneMaxGradient{task[pool->src] + at, task[winners] + at, task[pool->dst] + at};
     });
   });
 }
@@ -190,16 +194,16 @@ void plan_sum(Attributes& attributes, Plan& plan) {
   const auto from = plan.operand<T>(pool->planes.src_elements());
   const auto divisors = plan.operand<float>(pooled.height * pooled.width);
   const auto to = plan.result<T>(pool->planes.dst_elements());
-  const auto own = pool->planes.slabs(pooled, plan);
-  for_each_pool_tile(pool, from, 0.f, to, plan, [=](const Task& task, Tile tile, bool moved) {
+  const auto own = pool->planes.buffers(pooled, plan);
+  for_each_pool_tile(pool, from, 0.f, to, plan, [=](const Task& task, PlaneTile tile, bool moved) {
     const float* src = task[pool->src];
     float* dst = task[pool->dst];
     if (transposed) {
       if (moved) pool->planes.read_pixels(task, tile, task[divisors], task[own]);
-      pool->fold(tile, [&](Index at) { return SumGradient{src + at, task[own], dst + at}; });
+      pool->fold(tile, [&](Index at) { return PlaneSumGradient{src + at, task[own], dst + at}; });
     } else {
       if (moved) pool->planes.read_outputs(task, tile, task[divisors], 1, 1.f, task[own]);
-      pool->fold(tile, [&](Index at) { return Sum{src + at, task[own], dst + at}; });
+      pool->fold(tile, [&](Index at) { return PlaneSum{src + at, task[own], dst + at}; });
     }
   });
 }
