@@ -41,22 +41,23 @@ def _own_table(results: Results, bounds: Bounds) -> str:
     rows = []
     for name in filter(results.get, bounds):
         rows.append([name])
-        for worst, bound in zip(results[name]["jaxact"]["worst"], bounds[name], strict=True):
-            where = worst["x"] if worst["ulp"] and worst["x"] != "nan" else ""
-            rows[-1] += [f"{_figure(worst)} ({bound})", where]
+        for worst in results[name]["jaxact"]["worst"]:
+            rows[-1] += [_figure(worst), worst["x"] if worst["ulp"] and worst["x"] != "nan" else ""]
         kernel = results[name].get("kernel")
-        rows[-1].append(" / ".join(map(_figure, kernel["worst"][:2])) if kernel else "")
-    return _table(["", "value", "at", "first", "at", "second", "at", "kernels"], rows)
+        rows[-1] += map(_figure, kernel["worst"][:2]) if kernel else ["", ""]
+    header = ["", "value", "at", "first", "at", "second", "at", "kernel's value", "kernel's first"]
+    return _table(header, rows)
 
 
 def _peer_table(results: Results, bounds: Bounds) -> str:
     libraries = ("jaxact", "jax", "torch")
     rows = [
-        [name, *(" / ".join(map(_figure, results[name][key]["worst"])) for key in libraries)]
+        [name, *(_figure(worst) for key in libraries for worst in results[name][key]["worst"])]
         for name in bounds
         if "jax" in results.get(name, ())
     ]
-    return _table(["", *(LIBRARIES[key][0] for key in libraries)], rows)
+    titles = ((f"{LIBRARIES[key][0]}: value", "first", "second") for key in libraries)
+    return _table(["", *(title for each in titles for title in each)], rows)
 
 
 def _plot(results: Results, bounds: Bounds) -> None:

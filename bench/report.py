@@ -1,10 +1,10 @@
-"""Turns the results that speed.py saved into the tables and the chart of docs/speed.md."""
+"""Turns the results that speed.py saved into the tables of the manual and the README."""
 
 import argparse
 import json
 import re
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ Row = dict[str, Any]
 MODES = ("forward", "both")
 PEERS = {"torch": "PyTorch", "jax": "stock JAX"}
 
+ROOT = Path(__file__).parents[1]
+# Each has blocks between <!-- name --> and <!-- end -->.
+PAGES = (ROOT / "README.md", ROOT / "docs/speed.md")
 
 # Below this, PyTorch's time for a call is mostly Python's.
 LEAST_TORCH_SECONDS = 2e-4
@@ -77,6 +80,15 @@ def summary(rows: list[Row]) -> str:
     return "\n\n".join(tables)
 
 
+def headline(rows: list[Row]) -> str:
+    lines = []
+    for peer in ("jax", "torch"):
+        ratios = speedups(rows, peer)
+        figures = (f"{summarize(ratios):.2f}×" for summarize in (geometric_mean, median, min))
+        lines.append([PEERS[peer], str(len(ratios)), *figures])
+    return _table(["speed over", "cases", "geometric mean", "median", "worst"], lines)
+
+
 def details(rows: list[Row], ceilings: dict[str, float]) -> str:
     def cells(times: dict[str, float]) -> list[str]:
         ours = times["jaxact"]
@@ -122,22 +134,25 @@ def chart(rows: list[Row], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("page", type=Path, help="a page with <!-- name --> ... <!-- end --> blocks")
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
     rows, ceilings = results["rows"], results["ceilings"]
     eager, named = results["eager"], [row for row in rows if row["set"] == "named"]
+    drawn = [row for row in rows if row["set"] == "drawn"]
     blocks = {
+        "headline": headline(drawn),
         "summary": summary(rows),
         "ceilings": f"{ceilings['bytes'] / 1e9:.0f} GB/s and {ceilings['flops'] / 1e9:.0f} GFLOP/s",
         "eager": _table(list(eager), [[f"{ratio:.2f}" for ratio in eager.values()]]),
         "named": details(named, ceilings),
     }
-    text = args.page.read_text()
-    for name, block in blocks.items():
-        text = re.sub(f"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{block}\n\2", text, flags=re.S)
-    args.page.write_text(text)
-    chart([row for row in rows if row["set"] == "drawn"], args.page.with_suffix(".png"))
+    for page in PAGES:
+        text = page.read_text()
+        for name, block in blocks.items():
+            marked = f"(<!-- {name} -->).*?(<!-- end -->)"
+            text = re.sub(marked, rf"\1\n{block}\n\2", text, flags=re.S)
+        page.write_text(text)
+    chart(drawn, ROOT / "docs/speed.png")
 
 
 if __name__ == "__main__":

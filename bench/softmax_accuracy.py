@@ -36,10 +36,9 @@ def main() -> None:
     dtype = jnp.dtype(parser.parse_args().dtype)
     jax.config.update("jax_enable_x64", dtype == np.float64)
 
-    print(
-        f"Worst error as a share of its bound, value / derivative; {dtype}, jax {jax.__version__}"
-    )
-    print("| operator | entries | auto | portable | jax.nn |\n|---|---|---|---|---|")
+    print(f"Worst error as a share of its bound; {dtype}, jax {jax.__version__}")
+    titles = (f"{name}: value | derivatives" for name in ("auto", "portable", "jax.nn"))
+    print(f"| operator | entries | {' | '.join(titles)} |\n{'|---' * 8}|")
     for length in LENGTHS:
         inputs = sample(length, dtype, repeats=max(1, 10**5 // length))
         truth = Truth(*inputs)
@@ -48,7 +47,7 @@ def main() -> None:
             for module, implementation in (jaxact, "auto"), (jaxact, "portable"), (jax.nn, "auto"):
                 with jaxact.implementation(implementation):
                     worst = shares(truth, name, getattr(module, name), *inputs)
-                cells.append(" / ".join(f"{share:.2g}" for share in worst))
+                cells += [f"{share:.2g}" for share in worst]
             print(f"| `{name}` | {length:,} | {' | '.join(cells)} |", flush=True)
 
 

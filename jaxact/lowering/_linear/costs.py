@@ -26,7 +26,7 @@ _LEAST_COLUMNS = 8
 # XLA adds the products with a vector in turn, so that a longer one's sum drifts by over 2e-5.
 _LONGEST_VECTOR = 2**14
 
-# The plane kernel moves each channel into a buffer and back, which takes about as long as a few taps.
+# The plane kernel moves each channel into a buffer and back, which takes as long as a few taps.
 _MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
 _LEAST_PLANE_ROWS = 256
 # A channels-first image of fewer vectors is better transposed, if its channels then fill a vector.
