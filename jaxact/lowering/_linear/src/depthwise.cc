@@ -17,6 +17,7 @@ void finish_strip(const Epilogue& epilogue, const Strip& strip, const Traversal&
 
 template <int N, class T>
 struct Depthwise {
+  static constexpr bool kIsSum = true;
   // A sliding tile has this many pixels: enough to reuse its inputs, and no more sums than leave
   // registers for the weights.
   static constexpr int kLeastSlide = 4, kMostSlide = 8;
@@ -41,7 +42,7 @@ struct Depthwise {
         return walk.src_step == 1 ? slide<1>(strip, walk) : slide<2>(strip, walk);
       }
     }
-    sum_strip<N, 3>(*this, strip, walk);
+    fold_strip<N, 3>(*this, strip, walk);
   }
 
   // Where neighbouring windows overlap, an input that is loaded once serves several outputs. The
@@ -79,22 +80,26 @@ struct Depthwise {
                         JAXACT_INLINE { earlier[p] += std::exchange(sums[p], Floats<N>{}); });
           run = row;
         }
-        for_each_tile<Stride == 1 ? 7 : 4, Stride == 1 ? 5 : 4, 3, 2, 1>(
-            per_row, [&](auto size, Index tap) JAXACT_INLINE {
-              constexpr int K = decltype(size)::value;
-              const float* weight = weights + row[tap].number * pitch + c;
-              const T* input = x + row[tap].pixel * pitch + c;
-              Floats<N> w[K];
-              unroll<K>([&](int k) JAXACT_INLINE { w[k] = load<N>(weight + k * tap_stride); });
-              unroll<(P - 1) * Stride + K>([&](int i) JAXACT_INLINE {
-                const Floats<N> value = load<N>(input);
-                input = opaque(input + pitch);
-                unroll<K>([&](int k) JAXACT_INLINE {
-                  if (i >= k && (i - k) % Stride == 0 && (i - k) / Stride < P)
-                    sums[(i - k) / Stride] += value * w[k];
-                });
-              });
+        const auto add_taps = [&](auto size, Index tap) JAXACT_INLINE {
+          constexpr int K = decltype(size)::value;
+          const float* weight = weights + row[tap].number * pitch + c;
+          const T* input = x + row[tap].pixel * pitch + c;
+          Floats<N> w[K];
+          unroll<K>([&](int k) JAXACT_INLINE { w[k] = load<N>(weight + k * tap_stride); });
+          unroll<(P - 1) * Stride + K>([&](int i) JAXACT_INLINE {
+            const Floats<N> value = load<N>(input);
+            input = opaque(input + pitch);
+            unroll<K>([&](int k) JAXACT_INLINE {
+              if (i >= k && (i - k) % Stride == 0 && (i - k) / Stride < P)
+                sums[(i - k) / Stride] += value * w[k];
             });
+          });
+        };
+        if constexpr (Stride == 1) {
+          for_each_tile<7, 5, 3, 2, 1>(per_row, add_taps);
+        } else {
+          for_each_tile<4, 3, 2, 1>(per_row, add_taps);
+        }
       }
       if (run != taps) {
         unroll<P>([&](int p) JAXACT_INLINE { sums[p] += std::exchange(earlier[p], Floats<N>{}); });
@@ -120,6 +125,8 @@ struct Depthwise {
 // Groups of G channels lie side by side in a vector, and each input is spread over its group.
 template <int N, int G>
 struct NarrowGroups {
+  static constexpr bool kIsSum = true;
+
   JAXACT_INLINE Floats<N> start(Index channel) const { return load<N>(bias + channel); }
   JAXACT_INLINE void add(Floats<N>& sum, Place in, Index tap) const {
     const Floats<N> value = load<N>(src + in.offset);
@@ -133,7 +140,7 @@ struct NarrowGroups {
   }
 
   void operator()(const Strip& strip, Traversal& walk) const {
-    sum_strip<N, 2>(*this, strip, walk);
+    fold_strip<N, 2>(*this, strip, walk);
     finish_strip(epilogue, strip, walk, dst);
   }
 

@@ -15,7 +15,8 @@ __attribute__((noinline)) void add_tap_products(const T* x, Index x_stride, cons
   const Index channels = walk.channels;
   Index offsets[K];
   unroll<K>([&](int k) JAXACT_INLINE { offsets[k] = taps[k].pixel * channels; });
-  for_each_vectors<N, 4 / G>(channels, [&](auto vectors, Index c) JAXACT_INLINE {
+  for_each_vectors<N, std::min(4 / G, kMostVectors<N>)>(channels, [&](auto vectors,
+                                                                      Index c) JAXACT_INLINE {
     constexpr int V = decltype(vectors)::value;
     walk.advance(V * N * pace);
     Floats<N> products[K * G][V] = {};
@@ -65,18 +66,18 @@ void plan_products(const Windows& windows, Index channels, Plan& plan) {
   const auto x = plan.operand<T>(product({windows.src_pixels, channels}));
   const auto dy = plan.operand<T>(product({windows.dst_pixels, channels}));
   const auto gradient = plan.result<float>(product({rows, channels}));
-  const Strips strips(windows, channels, plan);
+  const auto strips = std::make_shared<const Strips>(windows, channels, plan);
   const Index width = round_up(channels, N), size = product({rows, width});
   const Index block = pixels_per_block(channels), step = windows.w.src_step;
-  const Index parts = part_count(strips, product({rows, channels}), block);
+  const Index parts = part_count(*strips, product({rows, channels}), block);
   const Index reserved = product({parts, rows, round_up(channels, kMostLanes)});
   const auto partial = plan.shared_scratch<float>(reserved);
 
   plan.add_stage(parts, [=](const Task& task) {
     float* sums = task[partial] + task.index * size;
     std::fill_n(sums, size, 0.f);
-    Traversal walk(strips.windows(), channels, sizeof(T));
-    strips.visit(task, walk.seeker(task[x], task[dy]), [&](const Strip& strip) {
+    Traversal walk(strips->windows(), channels, sizeof(T), task[x], task[dy]);
+    strips->visit(task, walk, [&](const Strip& strip, Traversal& walk) {
       if (strip.taps.empty()) return;
       const Index blocks = ceil_div(strip.count, block);
       for (Index i = 0, first = 0; i < blocks; ++i) {

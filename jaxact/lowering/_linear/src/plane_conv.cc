@@ -38,7 +38,7 @@ struct PlaneLayer {
 // `Guarded` keeps the padding out of the products, which only a weight that is not finite needs.
 template <bool Guarded>
 struct Convolve {
-  static constexpr bool kInRuns = true;
+  static constexpr bool kIsSum = true;
   JAXACT_INLINE Lanes start() const { return splat<kLanes>(bias); }
   JAXACT_INLINE void add(Lanes& sum, Index input, Index offset, Index tap) const {
     const Lanes more = sum + load<kLanes>(x + input * buffer_size + offset) *

@@ -34,8 +34,8 @@ class Attributes {
 
   // Each attribute is read once.
 
-  const Index* integers(std::string_view name, Index count, Index least = 1,
-                        Index most = kLargest) {
+  JAXACT_ONE_COPY const Index* integers(std::string_view name, Index count, Index least = 1,
+                                        Index most = kLargest) {
     const Index* values = take(name, count).integers;
     if (!values) refuse(name, "must be integers");
     for (Index i = 0; i < count; ++i) {
@@ -50,7 +50,7 @@ class Attributes {
 
   bool flag(std::string_view name) { return integer(name, 0, 1); }
 
-  double real(std::string_view name) {
+  JAXACT_ONE_COPY double real(std::string_view name) {
     const Attribute attribute = take(name, 1);
     if (attribute.integers) refuse(name, "must be a real");
     return attribute.real;
@@ -66,7 +66,7 @@ class Attributes {
     return {attribute.name, static_cast<size_t>(attribute.name_length)};
   }
 
-  [[noreturn]] static void refuse(std::string_view name, const char* problem) {
+  [[noreturn]] JAXACT_ONE_COPY static void refuse(std::string_view name, const char* problem) {
     throw std::invalid_argument("the attribute '" + std::string(name) + "' " + problem);
   }
 

@@ -1,8 +1,10 @@
 // The loop shared by operators that treat each channel alone: depthwise convolution and pooling.
 #pragma once
 
+#include <memory>
+
+#include "strips.h"
 #include "sums.h"
-#include "windows.h"
 
 namespace jaxact {
 
@@ -13,40 +15,22 @@ struct Place {
   Index offset;  // In elements, within the whole batch.
 };
 
-// How a thread moves through the data, in steps of one output value.
-struct Traversal {
-  Traversal(const Windows& windows, Index channels, Index element_bytes)
-      : channels(channels),
-        src_step(windows.w.src_step),
-        dst_step(windows.w.dst_step),
-        tap_spacing(windows.w.tap_spacing),
-        src_ahead(1.0 * element_bytes * windows.src_pixels / windows.dst_pixels),
-        dst_ahead(element_bytes) {}
-
-  template <class T>
-  auto seeker(const T* src, const T* dst) {
-    return [=](Index src_pixel, Index dst_pixel) {
-      src_ahead.seek(src + src_pixel * channels);
-      dst_ahead.seek(dst + dst_pixel * channels);
-    };
-  }
-  JAXACT_INLINE void advance(Index values) {
-    src_ahead.advance(values);
-    dst_ahead.advance(values);
-  }
-
-  const Index channels, src_step, dst_step, tap_spacing;
-  Lookahead src_ahead, dst_ahead;
-};
+// A tile has up to this many vectors of `N` channels. `with_lanes` gives short vectors only to
+// channels that do not fill a longer one, so code for more of those would never run.
+template <int N>
+inline constexpr int kMostVectors = N == kLanes       ? 4
+                                    : 2 * N == kLanes ? 1
+                                                      : 2;
 
 // Computes a strip's outputs from `first` on, `P` pixels by up to four vectors of channels at a
 // time, for as long as there are `P` left. Returns where it stopped. `Op` has the pointers `src`
 // and `dst`,
+//   kIsSum: whether its state is a sum, which a long window then takes in runs
 //   State start(channel)
 //   add(State&, Place input, tap)
 //   finish(State, Place output)
-// and is given a window's taps from the last to the first. `InRuns` is for states that are sums.
-template <int N, int P, bool InRuns, class Op>
+// and is given a window's taps from the last to the first.
+template <int N, int P, class Op>
 __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Index first,
                                            Traversal& walk) {
   const Index channels = walk.channels, src_step = walk.src_step, dst_step = walk.dst_step;
@@ -56,14 +40,19 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
   Place in{strip.src + first * src_step, 0, 0}, out{strip.dst + first * dst_step, 0, 0};
   in.offset = (strip.src_image + in.pixel) * channels;
   out.offset = (strip.dst_image + out.pixel) * channels;
+  using State = decltype(op.start(0));
+  const bool is_long = Op::kIsSum && end - taps > kLongestRun;
+  State totals[kMostVectors<N> * P];
+  State* const earlier = opaque(totals);  // Of the finished runs. These take no registers.
+  if (is_long) std::fill_n(earlier, kMostVectors<N> * P, State{});
   for (; first + P <= count; first += P) {
-    for_each_vectors<N>(channels, [&](auto vectors, Index c) JAXACT_INLINE {
+    for_each_vectors<N, kMostVectors<N>>(channels, [&](auto vectors, Index c) JAXACT_INLINE {
       constexpr int V = decltype(vectors)::value;
       walk.advance(V * P * N);
-      using State = decltype(op.start(c));
       State states[V * P];
       unroll<V * P>([&](int i) JAXACT_INLINE { states[i] = op.start(c + i / P * N); });
-      auto add_taps = [&](const Tap* tap, const Tap* last) JAXACT_INLINE {
+      for (const Tap* tap = end;;) {
+        const Tap* last = is_long && tap - taps > kLongestRun ? tap - kLongestRun : taps;
         while (tap != last) {
           --tap;
           const Index pixel = in.pixel + tap->pixel, offset = in.offset + tap->pixel * channels + c;
@@ -73,18 +62,14 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
                    tap->number);
           });
         }
-      };
-      if constexpr (InRuns) {
-        State totals[V * P] = {};
-        for (const Tap* tap = end; tap != taps;) {
-          const Tap* last = tap - std::min<Index>(tap - taps, kLongestRun);
-          add_taps(std::exchange(tap, last), last);
+        if (__builtin_expect(!is_long, true)) break;
+        if constexpr (Op::kIsSum) {
           unroll<V * P>([&](int i)
-                            JAXACT_INLINE { totals[i] += std::exchange(states[i], State{}); });
+                            JAXACT_INLINE { earlier[i] += std::exchange(states[i], State{}); });
+          if (tap != taps) continue;
+          unroll<V * P>([&](int i) JAXACT_INLINE { std::swap(states[i], earlier[i]); });
         }
-        std::copy_n(totals, V * P, states);
-      } else {
-        add_taps(end, taps);
+        break;
       }
       unroll<V * P>([&](int i) JAXACT_INLINE {
         const int p = i / V, lane = i % V * N;
@@ -103,16 +88,8 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
 // Registers must hold four of the `Op`'s states for each of `P` pixels.
 template <int N, int P, class Op>
 void fold_strip(const Op& op, const Strip& strip, Traversal& walk) {
-  const Index done = fold_tiles<N, P, false>(op, strip, 0, walk);
-  if (done < strip.count) fold_tiles<N, 1, false>(op, strip, done, walk);
-}
-
-// `fold_strip` for an `Op` whose state is a sum.
-template <int N, int P, class Op>
-void sum_strip(const Op& op, const Strip& strip, Traversal& walk) {
-  if (strip.taps.size() <= kLongestRun) return fold_strip<N, P>(op, strip, walk);
-  const Index done = fold_tiles<N, P, true>(op, strip, 0, walk);
-  if (done < strip.count) fold_tiles<N, 1, true>(op, strip, done, walk);
+  const Index done = fold_tiles<N, P>(op, strip, 0, walk);
+  if (done < strip.count) fold_tiles<N, 1>(op, strip, done, walk);
 }
 
 // Adds the stage that calls `op(strip, walk)` on every strip, with `make_op(lanes, task)`'s op.
@@ -122,15 +99,15 @@ void fold_windows(Plan& plan, const Windows& windows, Index channels, MakeOp mak
   // even a small call has its fill of tasks.
   constexpr Index kTapsPerValue = 4, kLargestWeight = 16;
 
-  const Strips strips(windows, channels, plan);
+  const auto strips = std::make_shared<const Strips>(windows, channels, plan);
   const Index weight = std::clamp<Index>(windows.taps / kTapsPerValue, 1, kLargestWeight);
   const Index work = product({std::max(windows.src_pixels, windows.dst_pixels), channels, weight});
-  const Index tasks = costly_task_count(strips.pieces(), work);
+  const Index tasks = costly_task_count(strips->pieces(), work);
   with_lanes(channels, [&](auto lanes) {
     plan.add_stage(tasks, [=](const Task& task) {
       const auto op = make_op(lanes, task);
-      Traversal walk(strips.windows(), channels, sizeof *op.src);
-      strips.visit(task, walk.seeker(op.src, op.dst), [&](const Strip& strip) { op(strip, walk); });
+      Traversal walk(strips->windows(), channels, sizeof *op.src, op.src, op.dst);
+      strips->visit(task, walk, op);
     });
   });
 }

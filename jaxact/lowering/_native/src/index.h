@@ -6,12 +6,19 @@
 #include <initializer_list>
 #include <stdexcept>
 
+// For code that only planning runs. Inlining it into every kernel would only lengthen the build.
+#define JAXACT_ONE_COPY __attribute__((noinline))
+
 namespace jaxact {
 
 using Index = int64_t;
 
+[[noreturn]] JAXACT_ONE_COPY inline void fail(const char* what) {
+  throw std::invalid_argument(what);
+}
+
 inline void require(bool condition, const char* what) {
-  if (!condition) throw std::invalid_argument(what);
+  if (!condition) fail(what);
 }
 
 inline Index product(std::initializer_list<Index> factors) {

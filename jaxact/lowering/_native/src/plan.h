@@ -145,13 +145,11 @@ struct Plan {
   // Operands and results are declared in the order in which Python lists them.
   template <class T>
   Operand<T> operand(Index elements) {
-    operands.push_back({type_of<T>(), elements});
-    return {operands.size() - 1};
+    return {declare(operands, {type_of<T>(), elements})};
   }
   template <class T>
   Result<T> result(Index elements) {
-    results.push_back({type_of<T>(), elements});
-    return {results.size() - 1};
+    return {declare(results, {type_of<T>(), elements})};
   }
 
   // Each piece of scratch space starts on a cache line, and is not initialised.
@@ -165,7 +163,7 @@ struct Plan {
   }
 
   // The tasks of a stage may run in any order, but only after all tasks of earlier stages.
-  void add_stage(Index tasks, std::function<void(const Task&)> run) {
+  JAXACT_ONE_COPY void add_stage(Index tasks, std::function<void(const Task&)> run) {
     stages.push_back({tasks, std::move(run)});
     most_workers = std::max(most_workers, tasks);
   }
@@ -178,6 +176,11 @@ struct Plan {
   Index most_workers = 1;
 
  private:
+  JAXACT_ONE_COPY static size_t declare(std::vector<Buffer>& buffers, Buffer buffer) {
+    buffers.push_back(buffer);
+    return buffers.size() - 1;
+  }
+
   static Index reserve(Index& used, Index bytes) {
     require(bytes < Attributes::kLargest, "the scratch space is too large");
     return std::exchange(used, used + round_up(bytes, kCacheLineBytes));

@@ -188,7 +188,7 @@ class Planes {
   }
 
   // Computes one channel of a tile. Offsets count from that channel's first buffer, and `Op` has
-  //   kInRuns: whether its state is a sum
+  //   kIsSum: whether its state is a sum
   //   inputs: how many adjacent channels it reads
   //   State start()
   //   add(State&, input, offset, tap)
@@ -201,7 +201,7 @@ class Planes {
     for (size_t phase = 0; phase + 1 < starts_.size(); ++phase) {
       const Term *first = terms_.data() + starts_[phase],
                  *last = terms_.data() + starts_[phase + 1];
-      const bool is_long = Op::kInRuns && (last - first) * op.inputs > kLongestRun;
+      const bool is_long = Op::kIsSum && (last - first) * op.inputs > kLongestRun;
       for (Index i = 0; i < count; i += kVectors * kLanes) {
         State states[kVectors];
         unroll<kVectors>([&](int v) JAXACT_INLINE { states[v] = op.start(); });
@@ -214,7 +214,7 @@ class Planes {
           for (Index input = 0; input < op.inputs; ++input) {
             for (const Term* term = last; term != first;) add(input, --term);
           }
-        } else if constexpr (Op::kInRuns) {
+        } else if constexpr (Op::kIsSum) {
           State totals[kVectors];
           unroll<kVectors>([&](int v) JAXACT_INLINE { totals[v] = State(); });
           Index room = kLongestRun;

@@ -57,7 +57,20 @@ JAXACT_INLINE inline Vector<T, N> load(const T* from) {
 
 template <int N>
 JAXACT_INLINE inline Floats<N> load(const Bf16* from) {
-  Vector<uint32_t, N> wide;
+  using Bits = Vector<uint32_t, N>;
+  // GCC finds these instructions in the loop below too, but takes long over every copy of it.
+#if defined(__AVX512F__)
+  if constexpr (N == 16) {
+    const __m512i wide = _mm512_maskz_cvtepu16_epi32(-1, bit_cast<__m256i>(load<N>(&from->bits)));
+    return bit_cast<Floats<N>>(bit_cast<Bits>(wide) << 16);
+  }
+#elif defined(__AVX2__)
+  if constexpr (N == 8) {
+    const __m256i wide = _mm256_cvtepu16_epi32(bit_cast<__m128i>(load<N>(&from->bits)));
+    return bit_cast<Floats<N>>(bit_cast<Bits>(wide) << 16);
+  }
+#endif
+  Bits wide;
   for (int i = 0; i < N; ++i) wide[i] = from[i].bits;
   return bit_cast<Floats<N>>(wide << 16);
 }

@@ -37,7 +37,7 @@ struct Run {
 
 class Axis {
  public:
-  Axis(const Geometry& geometry, int axis, bool transposed)
+  JAXACT_ONE_COPY Axis(const Geometry& geometry, int axis, bool transposed)
       : src_size(geometry.inputs[axis]),
         dst_size(geometry.outputs[axis]),
         window(geometry.window[axis]) {
@@ -163,78 +163,6 @@ struct Windows {
   Index batch;
   Axis d, h, w;
   Index src_pixels, dst_pixels, taps;
-};
-
-// A run along the last axis, with its taps listed.
-struct Strip {
-  Index src_image, dst_image;  // The first pixels of its image.
-  Index src, dst, count;       // Within that image.
-  const List<Tap>& taps;
-  Index taps_per_row;
-};
-
-// Visits the outputs in memory order, for kernels that are bound by memory.
-class Strips {
- public:
-  Strips(const Windows& windows, Index channels, Plan& plan)
-      : windows_(windows),
-        longest_piece_(std::max(kLeastPiecePixels, kPieceValues / channels)),
-        per_row_(ceil_div(windows.w.dst_size, longest_piece_)),
-        runs_(plan.worker_scratch<Run>(std::min(longest_piece_, windows.w.most_runs()))),
-        taps_(plan.worker_scratch<Tap>(windows.taps)) {}
-
-  const Windows& windows() const { return windows_; }
-
-  // Rows are cut into pieces, so that a single long row can be shared among threads.
-  Index pieces() const { return windows_.dst_pixels / windows_.w.dst_size * per_row_; }
-
-  // Calls `f(strip)` for the strips of the task's share. Before each piece, `begin(src, dst)`
-  // learns the first pixels that lie past all that the piece reads and writes.
-  template <class Begin, class F>
-  void visit(const Task& task, Begin begin, F f) const {
-    const Windows& g = windows_;
-    List<Run> runs = task.empty_list(runs_);
-    List<Tap> taps = task.empty_list(taps_);
-    Index src_end = 0, dst_end = 0;
-    const Range share = task.share(pieces());
-    for (Index piece = share.start; piece < share.stop; ++piece) {
-      const Index row = piece / per_row_;
-      if (runs.empty() || per_row_ > 1) {
-        const Range outputs = split_range(g.w.dst_size, per_row_, piece % per_row_);
-        runs.clear();
-        g.w.list_runs(outputs, runs);
-        dst_end = outputs.stop;
-        src_end = g.w.last_read(g.w.run_at(dst_end - 1, dst_end)) + 1;
-      }
-      const Index y = row % g.h.dst_size, z = row / g.h.dst_size % g.d.dst_size;
-      const Index n = row / g.h.dst_size / g.d.dst_size;
-      Box box = {g.d.run_at(z, z + 1), g.h.run_at(y, y + 1), {}};
-      begin(g.src_pixel(n, g.d.last_read(box.z), g.h.last_read(box.y), src_end),
-            g.dst_pixel(n, z, y, dst_end));
-      for (const Run& run : runs) {
-        box.x = run;
-        g.list_taps(box, taps);
-        f(Strip{
-            .src_image = g.src_pixel(n, 0, 0, 0),
-            .dst_image = g.dst_pixel(n, 0, 0, 0),
-            .src = taps.empty() ? 0 : g.src_pixel(0, box.z.src, box.y.src, run.src),
-            .dst = g.dst_pixel(0, z, y, run.dst),
-            .count = run.count,
-            .taps = taps,
-            .taps_per_row = run.taps,
-        });
-      }
-    }
-  }
-
- private:
-  // A piece stays in the L2 cache while its phases pass over it, and repays listing its runs.
-  static constexpr Index kPieceValues = kL2Floats / 8, kLeastPiecePixels = 64;
-
-  Windows windows_;
-  Index longest_piece_, per_row_;
-  WorkerScratch<Run> runs_;
-  WorkerScratch<Tap> taps_;
 };
 
 }  // namespace jaxact

@@ -7,6 +7,7 @@ namespace {
 
 template <int N, class T>
 struct Max {
+  static constexpr bool kIsSum = false;
   struct State {
     Floats<N> largest;
     Ints<N> saw_nan;
@@ -31,6 +32,7 @@ struct Max {
 // Also records the winning tap: the first NaN, else the first largest, or -1 in an empty window.
 template <int N, class T>
 struct Argmax {
+  static constexpr bool kIsSum = false;
   struct State {
     Floats<N> largest;
     Ints<N> tap;
@@ -57,6 +59,8 @@ struct Argmax {
 
 template <int N, class T>
 struct MaxGradient {
+  static constexpr bool kIsSum = true;
+
   JAXACT_INLINE Floats<N> start(Index) const { return Floats<N>{}; }
   JAXACT_INLINE void add(Floats<N>& sum, Place in, Index tap) const {
     Ints<N> won = load<N>(taps + in.offset) == static_cast<int32_t>(tap);
@@ -64,7 +68,7 @@ struct MaxGradient {
   }
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
   void operator()(const Strip& strip, Traversal& walk) const {
-    sum_strip<N, 2>(*this, strip, walk);
+    fold_strip<N, 2>(*this, strip, walk);
   }
 
   const T* src;

@@ -11,7 +11,7 @@ using Lanes = Floats<kLanes>;
 using Flags = Ints<kLanes>;
 
 struct PlaneMax {
-  static constexpr bool kInRuns = false;
+  static constexpr bool kIsSum = false;
   static constexpr Index inputs = 1;
   struct State {
     Lanes largest;
@@ -31,7 +31,7 @@ struct PlaneMax {
 };
 
 struct PlaneArgmax {
-  static constexpr bool kInRuns = false;
+  static constexpr bool kIsSum = false;
   static constexpr Index inputs = 1;
   struct State {
     Lanes largest;
@@ -55,7 +55,7 @@ struct PlaneArgmax {
 };
 
 struct PlaneMaxGradient {
-  static constexpr bool kInRuns = true;
+  static constexpr bool kIsSum = true;
   static constexpr Index inputs = 1;
   JAXACT_INLINE Lanes start() const { return Lanes{}; }
   JAXACT_INLINE void add(Lanes& sum, Index, Index offset, Index tap) const {
@@ -70,7 +70,7 @@ struct PlaneMaxGradient {
 
 // A second sum, scaled down by more than any window's size, stands in where the first overflows.
 struct PlaneSum {
-  static constexpr bool kInRuns = true;
+  static constexpr bool kIsSum = true;
   static constexpr Index inputs = 1;
   static constexpr float kScale = 0x1p-32f;
   struct State {
@@ -97,7 +97,7 @@ struct PlaneSum {
 };
 
 struct PlaneSumGradient {
-  static constexpr bool kInRuns = true;
+  static constexpr bool kIsSum = true;
   static constexpr Index inputs = 1;
   JAXACT_INLINE Lanes start() const { return Lanes{}; }
   JAXACT_INLINE void add(Lanes& sum, Index, Index offset, Index) const {

@@ -8,6 +8,7 @@ namespace {
 // `Sum`, for strips in which a sum may have overflowed although its mean would not.
 template <int N, class T>
 struct GuardedSum {
+  static constexpr bool kIsSum = true;
   // A second sum, scaled down by more than any window's size, stands in where the first overflows.
   static constexpr float kScale = 0x1p-32f;
   struct State {
@@ -38,6 +39,8 @@ struct GuardedSum {
 // Divides each window's sum by its entry of `divisors`.
 template <int N, class T>
 struct Sum {
+  static constexpr bool kIsSum = true;
+
   JAXACT_INLINE Floats<N> start(Index) const { return Floats<N>{}; }
   JAXACT_INLINE void add(Floats<N>& sum, Place in, Index) const { sum += load<N>(src + in.offset); }
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const {
@@ -45,7 +48,7 @@ struct Sum {
   }
 
   void operator()(const Strip& strip, Traversal& walk) const {
-    sum_strip<N, 2>(*this, strip, walk);
+    fold_strip<N, 2>(*this, strip, walk);
     const T* results = dst + (strip.dst_image + strip.dst) * walk.channels;
     Ints<N> suspect{};
     for_each_vector<N>(strip.count * walk.channels, [&](Index i) JAXACT_INLINE {
@@ -53,7 +56,7 @@ struct Sum {
       suspect |= value - value != 0;
     });
     if (any_lane<N>(suspect))
-      fold_tiles<N, 1, true>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
+      fold_tiles<N, 1>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
   }
 
   const T* src;
@@ -63,13 +66,15 @@ struct Sum {
 
 template <int N, class T>
 struct SumGradient {
+  static constexpr bool kIsSum = true;
+
   JAXACT_INLINE Floats<N> start(Index) const { return Floats<N>{}; }
   JAXACT_INLINE void add(Floats<N>& sum, Place in, Index) const {
     sum += load<N>(src + in.offset) * reciprocals[in.pixel];
   }
   JAXACT_INLINE void finish(Floats<N> sum, Place out) const { store(dst + out.offset, sum); }
   void operator()(const Strip& strip, Traversal& walk) const {
-    sum_strip<N, 2>(*this, strip, walk);
+    fold_strip<N, 2>(*this, strip, walk);
   }
 
   const T* src;
