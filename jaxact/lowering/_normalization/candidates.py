@@ -3,18 +3,18 @@
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._normalization import (
     closed_form,
-    float64,
     native,
     native_rows,
     one_pass,
     portable,
     row_chain,
+    tiny,
     two_pass,
 )
 
 MOMENTS = [
     native.MOMENTS,
-    float64.MOMENTS,
+    tiny.MOMENTS,
     one_pass.MOMENTS,
     two_pass.MOMENTS,
     Candidate("portable", portable.moments),
@@ -31,7 +31,7 @@ AFFINE_GRADIENT = [
 # Layer and RMS normalisation are fused operators, so their decomposition comes after these.
 ROW_NORM = [
     native_rows.VALUE,
-    float64.VALUE,
+    tiny.VALUE,
     row_chain.VALUE,
 ]
 ROW_NORM_GRADIENT = [

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxact.lowering._core.arrays import sum_to_shape, to_rank, widen
 from jaxact.lowering._core.dispatch import CPU, GPU, Candidate, Target
-from jaxact.lowering._normalization import float64, portable
+from jaxact.lowering._normalization import portable, tiny
 from jaxact.lowering._normalization.operands import BIAS, EPS, SCALE, X, split_saved
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import reduced_shape
@@ -47,7 +47,7 @@ def _loses_on_cpu(
 ) -> str | None:
     """A single row has no sums over the rows, which are what the kernel saves."""
     is_one_row = target.examples * math.prod(reduced_shape(dy.shape, axes)) == 1
-    return None if is_one_row else float64.loses(target, dy)
+    return None if is_one_row else tiny.loses(target, dy)
 
 
 TINY_GRADIENT = Candidate("few_loops", _gradient, CPU, _declines, _loses_on_cpu, niche=True)

@@ -1,7 +1,7 @@
 """Tiny normalisations on CPU, as one pass in float64, the way the kernels take it.
 
 Their cost is the number of loops. The portable formula needs a dozen to keep float32 from
-cancelling and overflowing, and float64 does neither.
+cancelling and overflowing, and float64 does neither. In a `scan` it takes up to five times as long.
 """
 
 import math
