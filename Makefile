@@ -22,10 +22,10 @@ demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
 test test-thorough compare: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --dist worksteal -m "not thorough"
+	$(BIN)/pytest -n auto --dist worksteal -m "not thorough" $(ARGS)
 
 test-thorough: $(VENV)/test.installed  # The slowest tests, and the other cases of those with many.
-	$(BIN)/pytest -n auto --dist worksteal -m thorough
+	$(BIN)/pytest -n auto --dist worksteal -m thorough $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check
@@ -61,14 +61,16 @@ $(GPU_VENV)/installed: pyproject.toml
 	touch $@
 
 # Tests, bounds and timings on a GPU. It installs nothing, and its limits add up to under 9 minutes.
-GPU_TESTS := gpu gpu_moments operators hard_inputs activation_accuracy softmax losses attention
+GPU_TESTS := lowering/gpu/test_gpu_programs.py lowering/gpu/test_gpu_moments.py primitives/test_values.py \
+	primitives/test_hard_inputs.py primitives/activations/test_activation_accuracy.py \
+	primitives/softmax primitives/attention
 gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu-check:
 	timeout 20 $(PYTHON) -c 'import jax; print(jax.devices("gpu")[0].device_kind, jax.__version__)'
 	failed=0; \
 	timeout -s INT -k 10 230 $(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 \
-		--dist worksteal -W 'ignore:jaxact runs more slowly' $(GPU_TESTS:%=tests/test_%.py) || failed=1; \
+		--dist worksteal -W 'ignore:jaxact runs more slowly' $(GPU_TESTS:%=tests/%) || failed=1; \
 	timeout 100 $(PYTHON) bench/accuracy.py --stride 1021 || failed=1; \
 	timeout 170 $(PYTHON) bench/gpu_timings.py || failed=1; \
 	exit $$failed
@@ -106,14 +108,23 @@ $(VENV)/linked: pyproject.toml | $(BIN)/python
 
 kernels: $(VENV)/built  # Compiles only what has changed.
 
+SITE_PACKAGES = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
+
+ifdef WHEEL  # The kernels of that wheel, in place of a build.
+$(VENV)/built: $(WHEEL) $(VENV)/linked
+	$(BIN)/python -m zipfile -e $(WHEEL) build/wheel
+	install -D -t "$(SITE_PACKAGES)/jaxact/lowering/_native" build/wheel/jaxact/lowering/_native/*.so
+	touch $@
+else
 # If `demo` goes on without kernels, the next target tries again.
 $(VENV)/built: $(VENV)/kernels.installed $(NATIVE)
 	PATH="$(abspath $(BIN)):$$PATH"; \
 	cmake -S . -B $(VENV)/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
-		-DCMAKE_INSTALL_PREFIX="$$(python -c 'import site; print(site.getsitepackages()[0])')" \
+		-DCMAKE_INSTALL_PREFIX="$(SITE_PACKAGES)" \
 	&& cmake --build $(VENV)/kernels --target install \
 	&& touch $@ || test $(JAXACT_REQUIRE_KERNELS) = 0
+endif
 
 # Asked for by name, pip keeps the package above and adds only the extra's requirements.
 $(VENV)/%.installed: $(VENV)/linked

@@ -4,9 +4,12 @@ import zlib
 
 import hypothesis
 import jax
+import plain_jax
 import pytest
 
 from jaxact._accelerate import context
+
+pytest.register_assert_rewrite("random_programs")
 
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 4)
@@ -30,6 +33,11 @@ hypothesis.settings.load_profile("seeded")
 def every_family_is_swapped_on_a_gpu(monkeypatch):
     if jax.default_backend() == "gpu":
         monkeypatch.setattr(context, "_gpu_refusals", list)
+
+
+@pytest.fixture(autouse=True)
+def data_does_not_depend_on_earlier_tests():
+    plain_jax.reseed()
 
 
 @pytest.hookimpl(tryfirst=True)

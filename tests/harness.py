@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,8 @@ from operators import values
 
 from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.uses import lowerings_of, uses_in
+
+ROOT = Path(__file__).parents[1]
 
 # For each lowering, the setting and the platform that select it. A name such as "cpu:phases" also
 # has the candidate "phases" asked first. Under "native", kernels take calls of any size.
@@ -63,6 +67,18 @@ def temporary_bytes(fn, *args, **options):
     return quick_jit(fn, **options).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def in_turns(*choices):
+    """Combinations that hold each choice at least once, for a test that need not cross them."""
+    count = max(map(len, choices))
+    return list(zip(*(itertools.islice(itertools.cycle(c), count) for c in choices), strict=True))
+
+
+def with_kernels():
+    """A context in which the kernels take calls of any size."""
+    return use_setting(setting_and_platform("native")[0])
+
+
+@functools.lru_cache(16)  # So that running a function on other data compiles nothing.
 def lowered_as(lowering, fn):
     """`fn`, traced with one lowering. Without a GPU, the GPU's StableHLO runs on the CPU."""
     setting, platform = setting_and_platform(lowering)
@@ -103,6 +119,10 @@ def choices(uses, lowering, **target):
 
 def form_of(lowered):
     return lowered.use.operator.name, lowered.choice.candidate.name
+
+
+def forms_of(uses, lowering, **target):
+    return set(map(form_of, choices(uses, lowering, **target)))
 
 
 def distinct_lowerings(fn, *args, among=LOWERINGS):

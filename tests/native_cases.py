@@ -1,6 +1,6 @@
 """Compares the native kernels with the portable formulas on random geometries.
 
-The instruction set is chosen once per process, so test_native.py runs this script once for each.
+The instruction set is chosen once per process, so test_kernels.py runs this script once for each.
 `make sanitize` runs it on an instrumented build. Usage: native_cases.py SEED ROUNDS
 """
 

@@ -3,7 +3,7 @@
 A new operator needs one row: a reference, samples and bad calls. An activation's row is made from
 its record in references/activations.py.
 
-The typical samples also go through every transformation, so their first operand has a leading batch
+The typical samples also go through the transformations, so their first operand has a leading batch
 axis of 4, which can be sharded. Together they must reach every candidate of every primitive.
 """
 
@@ -147,8 +147,9 @@ _ACTIVATIONS = [
     Operator(
         "gelu",
         lambda x, approximate=True: _formula("gelu_tanh" if approximate else "gelu_erf")(x),
-        [call((4, 5), approximate=False), call((4, 5))],
+        [call((4, 5), approximate=False)],
         [(TypeError, "approximate must be True", call((3,), approximate="none"))],
+        typical_calls=[call((4, 5))],
         elementwise=True,
     ),
     Operator(
@@ -636,3 +637,16 @@ OPERATORS = {
 }
 SAMPLES = [sample for operator in OPERATORS.values() for sample in operator.samples]
 TYPICAL = [sample for operator in OPERATORS.values() for sample in operator.typical]
+
+# All activations share one mechanism. Between them these have a slope that comes from the output, a
+# parameter, an option, and formulas for a GPU.
+FEW_ACTIVATIONS = ("relu", "elu", "gelu", "sigmoid")
+
+
+def few_activations(samples):
+    """The samples, less those of the activations that the few stand for."""
+    return [s for s in samples if not s.operator.elementwise or s.operator.name in FEW_ACTIVATIONS]
+
+
+REPRESENTATIVE = few_activations(TYPICAL)
+ONE_EACH = few_activations(operator.samples[0] for operator in OPERATORS.values())

@@ -13,6 +13,10 @@ from jaxact import accelerate
 RNG = np.random.default_rng(0)
 
 
+def reseed():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
 

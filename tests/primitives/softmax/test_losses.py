@@ -1,0 +1,213 @@
+"""Logsumexp and cross-entropy: their bounds, their corners, and their memory."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from harness import assert_close, in_turns, on_cpu, run
+from references import losses, softmax
+from references.attention import share_of_bound
+
+import jaxact
+from jaxact.lowering._native import library
+
+# The last is what gives tangents and higher derivatives.
+LOWERINGS = ["native", "portable", "portable:decomposition"]
+LENGTHS = [2, 17, 100, 5003, 70_001]
+inf, nan = np.inf, np.nan
+
+
+def value_and_gradient(lowering, fn, x):
+    def both(x):
+        y, pullback = jax.vjp(fn, x)
+        return y, *pullback(jnp.ones_like(y))
+
+    return run(lowering, both, x)
+
+
+def assert_within_bounds(got, truth, pairs):
+    bounds = softmax.VALUE_BOUND, softmax.DERIVATIVE_BOUND
+    for result, (true, scale), (constant, factor) in zip(got, pairs, bounds, strict=True):
+        assert share_of_bound(result, true, (scale.T * (constant + factor * truth.spread)).T) <= 1
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize(
+    "length, dtype",
+    [*((n, np.float32) for n in LENGTHS), *in_turns(LENGTHS, [jnp.bfloat16, np.float16])],
+)
+def test_logsumexp_is_within_its_bounds(length, dtype, lowering):
+    x, _ = softmax.sample(length, dtype, repeats=3)
+    truth = losses.Truth(x)
+    got = value_and_gradient(lowering, partial(jaxact.logsumexp, axis=-1), x)
+    assert_within_bounds(got, truth, truth.logsumexp())
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize("as_probabilities", [False, True])
+@pytest.mark.parametrize(
+    "length, smoothing", [*((n, 0) for n in LENGTHS), *in_turns(LENGTHS, [0.1, 1e-6])]
+)
+@pytest.mark.many_cases
+def test_cross_entropy_is_within_its_bounds(length, as_probabilities, smoothing, lowering):
+    x, _ = softmax.sample(length, jnp.bfloat16 if length == 100 else np.float32, repeats=4)
+    classes = np.where(np.arange(len(x)) % 2, x.argmax(-1), 0)
+    given = (np.arange(length) == classes[:, None]).astype(np.float32)
+    if as_probabilities:
+        given[::4] = np.random.default_rng(0).dirichlet(np.ones(length), 6)
+    labels = given if as_probabilities else classes
+    fn = partial(jaxact.cross_entropy, labels=labels, label_smoothing=smoothing)
+    truth = losses.Truth(x)
+    pairs = truth.cross_entropy((1 - smoothing) * given.astype(np.float64) + smoothing / length)
+    got = value_and_gradient(lowering, fn, x)
+    assert (got[0].dtype, got[1].dtype) == (np.float32, x.dtype)
+    assert_within_bounds(got, truth, pairs)
+
+
+@pytest.mark.parametrize("as_probabilities", [False, True])
+def test_a_gradient_too_large_for_the_cache_is_the_same(as_probabilities):
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((2100, 4099), np.float32), rng.integers(4099, size=2100)
+    if as_probabilities:
+        labels = rng.random(x.shape, np.float32)
+
+    def gradient(rows):
+        fn = partial(jaxact.cross_entropy, labels=labels[rows])
+        return value_and_gradient("native", fn, x[rows])[1]
+
+    np.testing.assert_allclose(gradient(np.s_[:])[-40:], gradient(np.s_[-40:]), 1e-6, 1e-6)
+
+
+@pytest.fixture(params=[20, 90], ids=["short", "long"])
+def padded(request):
+    """Widens rows to a length at which the kernels take several together, or one at a time."""
+
+    def pad(rows, fill=-inf):
+        return np.pad(np.float32(rows), [(0, 0), (0, request.param)], constant_values=fill)
+
+    return pad
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_the_corners_of_logsumexp(padded, lowering):
+    x = padded([[0, -40], [-inf, -inf], [inf, 1], [inf, inf], [nan, 1], [3e38, 3e38]])
+    y, dx = value_and_gradient(lowering, partial(jaxact.logsumexp, axis=1), x)
+    np.testing.assert_allclose(y, [4.248354e-18, -inf, inf, inf, nan, 3e38], 1e-6)
+    slopes = [[1, 4.248354e-18], [0, 0], [1, 0], [0.5, 0.5], [nan, nan], [0.5, 0.5]]
+    np.testing.assert_allclose(dx, padded(slopes, 0), 1e-6)
+
+
+def test_logsumexp_of_nothing():
+    assert jaxact.logsumexp(np.zeros((2, 0)), 1).tolist() == [-inf, -inf]
+    masked = jax.value_and_grad(partial(jaxact.logsumexp, where=[False, False]))
+    y, dx = masked(jnp.array([nan, 1]))
+    assert (y, dx.tolist()) == (-inf, [0, 0])
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_the_corners_of_class_labels(padded, lowering):
+    small = 2.0611537e-9
+    rows = [
+        ([21, 1], 0, small, [-small, small]),
+        ([nan, 1], -100, 0, [0, 0]),
+        ([0, 0], -1, nan, [0.5, 0.5]),
+        ([0, 0], 92, nan, [0.5, 0.5]),
+        ([0, -inf], 1, inf, [1, -1]),
+        ([inf, 0], 0, 0, [0, 0]),
+        ([nan, 0], 1, nan, [nan, nan]),
+    ]
+    x, labels, loss, slopes = zip(*rows, strict=True)
+    fn = partial(jaxact.cross_entropy, labels=labels, ignore_index=-100)
+    y, dx = value_and_gradient(lowering, fn, padded(x))
+    np.testing.assert_allclose(y, loss, 1e-6)
+    np.testing.assert_allclose(dx, padded(slopes, 0), 1e-6)
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_a_probability_of_zero_adds_nothing(padded, lowering):
+    x, labels = padded([[0, 0, -inf]] * 8), padded([[0.25, 0.75, 0]] * 8, 0)
+    y, dx = value_and_gradient(lowering, partial(jaxact.cross_entropy, labels=labels), x)
+    assert_close((y, dx), (np.full(8, np.log(2)), padded([[0.25, -0.25, 0]] * 8, 0)))
+    _, dlabels = value_and_gradient(lowering, partial(jaxact.cross_entropy, x), labels)
+    assert_close(dlabels, padded([[np.log(2), np.log(2), 0]] * 8, 0))
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("as_probabilities", [False, True])
+def test_masked_classes_are_as_good_as_absent(padded, as_probabilities, smoothing, lowering):
+    x, _ = softmax.sample(20, np.float32)
+    labels = np.eye(20, dtype=np.float32)[:6] if as_probabilities else np.arange(6)
+    loss = partial(jaxact.cross_entropy, label_smoothing=smoothing)
+    y, dx = value_and_gradient(lowering, partial(loss, labels=labels), x)
+    where = (np.arange(padded(x).shape[1]) < 20) & (np.arange(6) > 0)[:, None]
+    masked = partial(loss, labels=padded(labels, nan) if as_probabilities else labels, where=where)
+    got = value_and_gradient(lowering, masked, padded(x, nan))
+    assert_close(got, (y * where[:, 0], padded(dx, 0) * where))
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_a_masked_label_has_an_infinite_loss(lowering):
+    fn = partial(jaxact.cross_entropy, labels=np.zeros(8, int), where=np.arange(20) > 0)
+    y, dx = value_and_gradient(lowering, fn, np.zeros((8, 20), np.float32))
+    assert_close((y, dx), (np.full(8, inf), np.tile((np.arange(20) > 0) / 19, (8, 1))))
+
+
+@pytest.mark.parametrize(
+    "labels, ignore_index, want",
+    [
+        (np.int64([2**32 + 1, 1]), None, [nan, 1]),
+        (np.uint8([255, 156]), -100, [1, 1]),
+        (np.uint8([255, 156]), 255, [0, 1]),
+        (np.uint32([2**32 - 1, 2]), -1, [nan, 1]),
+        (np.int8([-2, -1]), -2, [0, nan]),
+    ],
+)
+def test_no_label_wraps_around(labels, ignore_index, want):
+    loss = jaxact.cross_entropy(np.zeros((2, 300), np.float32), labels, ignore_index=ignore_index)
+    np.testing.assert_allclose(loss, np.log(300) * np.array(want), 1e-6)
+
+
+def test_it_agrees_with_optax():
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((3, 30, 4), np.float32), rng.integers(30, size=(3, 4))
+    want = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis=1)
+    assert_close(jaxact.cross_entropy(x, labels, axis=1), want)
+    soft = jax.nn.softmax(x[::-1], 1)
+    assert_close(jaxact.cross_entropy(x, soft, axis=1), optax.softmax_cross_entropy(x, soft, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_the_backward_pass_keeps_one_number_for_each_row(dtype, smoothing):
+    x, labels = jnp.zeros((64, 1000), dtype), np.zeros(64, np.int32)
+    fn = partial(jaxact.cross_entropy, labels=labels, label_smoothing=smoothing)
+    kept = [a for a in jax.tree.leaves(jax.vjp(fn, x)[1]) if jnp.issubdtype(a.dtype, jnp.floating)]
+    assert sorted((a.shape, a.dtype) for a in kept) == [((64,), np.float32), (x.shape, dtype)]
+    if library.status().problem is None:
+        with on_cpu():
+            step = jax.jit(jax.value_and_grad(lambda x: fn(x).mean())).lower(np.asarray(x))
+        assert step.compile().memory_analysis().temp_size_in_bytes < x.size
+
+
+@pytest.mark.parametrize("shape", [(64, 4), (33, 37)])
+@pytest.mark.parametrize("name", ["logsumexp", "log_softmax"])
+def test_logits_that_xla_rounds_differently_for_each_reduction(name, shape):
+    """Without LLVM's optimisations, only some loops fuse this multiply-add."""
+    unoptimised = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    a, b, c, d = np.random.default_rng(0).standard_normal((4, *shape), np.float32)
+    got = run(
+        "cpu",
+        lambda a, b, c, d: getattr(jaxact, name)((a * b + c) * d[0], -1),
+        a,
+        b,
+        c,
+        d,
+        jit=unoptimised,
+    )
+    assert_close(got, getattr(jax.nn, name)((a * b + c) * d[0], -1))
