@@ -107,14 +107,28 @@ def uses_of(fn, *args):
     return list(uses_in(jax.make_jaxpr(fn)(*args)))
 
 
+_INNER_USES = {}
+
+
+def inner_uses(lowered):
+    """The primitives in a composite candidate, which is traced once for all lowerings."""
+    use, (_, operands, params, choice, _) = lowered
+    key = use.operator, choice.candidate.name, use.vmaps, *operands, *params.items()
+    if key not in _INNER_USES:
+        _INNER_USES[key] = list(uses_in(lowered.trace()))
+    return _INNER_USES[key]
+
+
 def choices(uses, lowering, **target):
-    """What each of the uses runs under a lowering."""
-    setting, platform = setting_and_platform(lowering)
-    return [
-        lowered
-        for use in uses
-        for lowered in lowerings_of(use._replace(setting=setting), platform, **target)
-    ]
+    """What each of the uses runs under a lowering, followed by what the primitives in that do."""
+    (setting, platform), found = setting_and_platform(lowering), []
+    for use in uses:
+        lowered = next(lowerings_of(use._replace(setting=setting), platform, **target))
+        found.append(lowered)
+        if lowered.choice.candidate.composite:
+            inner_target = {**target, "partitioned": lowered.target.partitioned}
+            found += choices(inner_uses(lowered), lowering, **inner_target)
+    return found
 
 
 def form_of(lowered):

@@ -299,6 +299,7 @@ def test_checkify_names_the_label_and_lets_an_ignored_one_pass():
     fn, x = partial(jaxact.cross_entropy, ignore_index=-100), normal(2, 6)
     assert "index 99 is out" in error_of(fn, checkify.index_checks, x, np.int32([-100, 99]))
     assert error_of(fn, checkify.all_checks, x, np.int32([-100, 5])) is None
+    assert error_of(jaxact.cross_entropy, checkify.all_checks, x, 99 * abs(x)) is None
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,14 @@ def test_a_vmap_over_weights_is_one_call(fn, shapes):
     assert sorted(mapped) == sorted(kernel_calls(fn, shapes)) != []
 
 
+@pytest.mark.parametrize("multiplies, form", [(True, "bfloat16_kernel"), (False, "matrix_kernel")])
+def test_bfloat16_is_widened_first_unless_the_cpu_multiplies_it(multiplies, form, monkeypatch):
+    mock = machine.current()._replace(multiplies_bfloat16=multiplies)
+    monkeypatch.setattr(machine, "current", lambda: mock)
+    x = jax.ShapeDtypeStruct((96, 96), jnp.bfloat16)
+    assert [record.form for record in jaxact.explain(jaxact.dense, x, x)] == [form]
+
+
 def test_bfloat16_products_are_summed_in_float32():
     x, kernel = jnp.ones((64, 4096), jnp.bfloat16), jnp.full((4096, 32), 3, jnp.bfloat16)
     np.testing.assert_array_equal(jaxact.dense(x, kernel).astype(np.float32), 3 * 4096)
