@@ -95,7 +95,9 @@ def densify(name: str, x: Sparse) -> Array:
         SparseFallbackWarning,
         stacklevel=_user_stack_level(),
     )
-    return _cast(coordinates, accumulator_type(x.dtype)).todense().astype(x.dtype)
+    # Repeated entries are summed, and JAX does not add booleans.
+    summed = np.int32 if x.dtype == np.bool_ else accumulator_type(x.dtype)
+    return _cast(coordinates, summed).todense().astype(x.dtype)
 
 
 def _user_stack_level() -> int:

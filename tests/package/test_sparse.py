@@ -169,10 +169,16 @@ def test_dense_of_two_sparse_operands_densifies_the_kernel():
 
 
 @pytest.mark.parametrize(
-    "convert", [BCOO.fromdense, BCSR.fromdense, lambda a: BCOO.fromdense(a, nse=5)]
+    "kind, buffers",
+    [
+        (BCOO, ([2.0], [[0, 0]])),
+        (BCSR, ([2.0], [0], [0, 1, 1])),
+        (BCOO, ([2.0, 0.0, 0.0], [[0, 0], [2, 2], [2, 2]])),  # With padding.
+    ],
 )
-def test_dense_skips_unstored_entries_even_against_inf(convert):
-    x, other = convert(np.float32([[2, 0], [0, 0]])), np.float32([[1, 3], [np.inf, np.nan]])
+def test_dense_skips_unstored_entries_even_against_inf(kind, buffers):
+    x = kind((np.float32(buffers[0]), *map(np.int32, buffers[1:])), shape=(2, 2))
+    other = np.float32([[1, 3], [np.inf, np.nan]])
     np.testing.assert_array_equal(quick_jit(jaxact.dense)(x, other), [[2, 6], [0, 0]])
     np.testing.assert_array_equal(quick_jit(jaxact.dense)(other.T, x), [[2, 0], [6, 0]])
 
@@ -202,11 +208,13 @@ def test_only_stored_entries_have_gradients_through_a_fallback():
 
 
 def test_sparse_masks_and_indices():
-    y, indices = np.float32([[5], [3]]), np.int32([[0], [2]])
+    def program(*dense):
+        y, indices, where = (BCOO.fromdense(x, nse=2) for x in dense)
+        return jaxact.max_unpool(y, indices, (3,)), jaxact.softmax(np.ones(2), where=where)
+
     with pytest.warns(jaxact.SparseFallbackWarning):
-        unpooled = jaxact.max_unpool(BCOO.fromdense(y), BCOO.fromdense(indices), (3,))
-        weights = jaxact.softmax(np.ones(2), where=BCOO.fromdense(np.array([False, True])))
-    assert_close((unpooled, weights), (np.c_[[5, 0, 3]], np.array([0, 1])))
+        got = quick_jit(program)(np.float32([[5], [3]]), np.int32([[0], [2]]), np.arange(2) == 1)
+    assert_close(got, (np.c_[[5, 0, 3]], np.array([0, 1])))
 
 
 def test_integers_and_empty_arrays():
