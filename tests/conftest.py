@@ -52,6 +52,10 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # Tracing makes many objects, and the collector would scan every imported module for them.
+    # Tracing makes many objects, and the collector would scan every module and cache for them.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 10, 1000)
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or the last collections would scan all that JAX has cached.

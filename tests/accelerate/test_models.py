@@ -154,8 +154,9 @@ def in_equinox(architecture):
 
             return architecture(self.layers, x, norm, self.pools), state
 
-    model, state = eqx.nn.make_with_state(Model)(jax.random.key(0))
-    params, static = eqx.partition(model, eqx.is_array)
+    model, state = eqx.filter_eval_shape(eqx.nn.make_with_state(Model), jax.random.key(0))
+    shapes, static = eqx.partition(model, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+    params, state = randomized(shapes), jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), state)
 
     def apply(model, x, state):
         return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)

@@ -321,7 +321,7 @@ def test_on_several_devices(name, manual):
         fn = jax.shard_map(fn, in_specs=P("d"), out_specs=P("d")) if manual else fn
         assert swapped(fn, *args) == expected
         got, want = (
-            jax.jit(jax.value_and_grad(lambda *a, f=f: jnp.sin(f(*a)).sum()))(*args)
+            quick_jit(jax.value_and_grad(lambda *a, f=f: jnp.sin(f(*a)).sum()))(*args)
             for f in (accelerate(fn), fn)
         )
     assert_close(got, want, 2e-5)
@@ -348,7 +348,7 @@ def test_a_query_with_no_key_keeps_the_source_s_result(scores):
     fn = partial(attend, scores=scores)
     assert swapped(fn, X, Y, Z) == ATTENTION
     with on_cpu():
-        assert_close(accelerate(fn)(X, Y, Z), fn(X, Y, Z))
+        assert_close(*quick_jit(lambda *a: (accelerate(fn)(*a), fn(*a)))(X, Y, Z))
 
 
 def test_a_label_out_of_range_stays_nan():

@@ -317,7 +317,9 @@ def test_outside_grad_is_still_right():
         return jnp.sum(lax.conv(x, kernel, (2, 1), "SAME") ** 2)
 
     gradient, operands = jax.grad(loss, (0, 1)), (integers(2, 3, 5, 4), integers(2, 3, 3, 3))
-    chex.assert_trees_all_equal(jax.jit(accelerate(gradient))(*operands), gradient(*operands))
+    chex.assert_trees_all_equal(
+        *(quick_jit(f)(*operands) for f in (accelerate(gradient), gradient))
+    )
 
 
 # Whether it is swapped, then the shape and the last arguments of reduce_window.
@@ -376,7 +378,7 @@ def block(x, kernel):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_batch(axis_type):
     x, kernel = integers(2, 4, 4, 2), integers(3, 3, 2, 2)
-    step = jax.jit(jax.value_and_grad(lambda k, x, fn: fn(x, k).sum()), static_argnums=2)
+    step = quick_jit(jax.value_and_grad(lambda k, x, fn: fn(x, k).sum()), static_argnums=2)
     expected, mesh = step(kernel, x, block), two_devices(axis_type)
     with jax.set_mesh(mesh):
         x = jax.device_put(x, NamedSharding(mesh, PartitionSpec("i")))

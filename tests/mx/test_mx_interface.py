@@ -233,11 +233,13 @@ def test_batch_norm_of_a_constant_channel_without_eps():
     close([y[0, 0], mean[0], var[0]], [3, 0.5, 0.9])
 
 
-@pytest.mark.parametrize("convert", [BCOO.fromdense, BCSR.fromdense])
-def test_sparse_weight_is_not_made_dense(convert):
+@pytest.mark.parametrize("kind", [BCOO, BCSR])
+def test_sparse_weight_is_not_made_dense(kind):
+    def layer(x, weight):
+        return mx.FullyConnected(x, kind.fromdense(weight, nse=12), num_hidden=3, no_bias=True)
+
     x, weight = integers(2, 2, 2), integers(3, 4)
-    y = mx.FullyConnected(x, convert(weight), num_hidden=3, no_bias=True)
-    close(y, x.reshape(2, 4) @ weight.T)
+    close(quick_jit(layer)(x, weight), x.reshape(2, 4) @ weight.T)
 
 
 def test_row_sparse_weight_with_missing_rows():
@@ -359,13 +361,12 @@ def test_bad_calls(call, error, message):
 )
 @pytest.mark.parametrize("spell", [str, lambda value: str(value).lower().replace(",)", "L,)")])
 def test_attributes_as_symbol_files_spell_them(operator, shapes, attributes, spell):
-    arrays = [np.linspace(0.5, 2, np.prod(s), dtype=np.float32).reshape(s) for s in shapes]
-    if operator is mx.LeakyReLU:
-        arrays[0] -= 1
+    arrays = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     spelled = {name: spell(value) for name, value in attributes.items()}
-    got, want = (jax.tree.leaves(operator(*arrays, **given)) for given in (spelled, attributes))
-    for a, b in zip(got, want, strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+    got, want = (
+        jax.make_jaxpr(partial(operator, **given))(*arrays) for given in (spelled, attributes)
+    )
+    assert str(got) == str(want)
 
 
 def test_a_string_that_spells_no_value_is_refused():

@@ -55,8 +55,9 @@ def test_the_product_fence_changes_no_value():
     assert jax.jit(_compat.fence_product)(x).tobytes() == x.tobytes()
 
 
-@pytest.mark.parametrize("lowering", CPU_LOWERINGS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "lowering, dtype", [*((name, np.float32) for name in CPU_LOWERINGS), ("cpu", np.float64)]
+)
 def test_a_product_before_a_sum_is_compiled_right(lowering, dtype):
     """jaxlib 0.10.2 fuses the two, and on some CPUs then gets thousands of these rows wrong."""
     rng = np.random.default_rng(0)

@@ -72,7 +72,7 @@ class TestAssertImplementationsAgree:
 
         kernel = (values((3, 2, 2)) * weight).astype(dtype)
         with pytest.raises(AssertionError, match=r"gradient\[0\] differs between 'auto'"):
-            assert_implementations_agree(model, X.astype(dtype), kernel)
+            assert_implementations_agree(jax.jit(model), X.astype(dtype), kernel)
 
     def test_tolerance(self):
         def model(x):

@@ -12,6 +12,7 @@ from harness import (
     lowered_as,
     quick_jit,
     run,
+    temporary_bytes,
 )
 from operators import values
 from references import normalization, windows
@@ -46,13 +47,13 @@ def every_normalization(x):
     )
 
 
-def test_a_large_mean_does_not_cancel_the_variance():
-    assert_gives(every_normalization, column(9999, 10000, 10001), *[[-1.224736, 0, 1.224736]] * 4)
+def test_a_large_mean_does_not_cancel_the_variance_and_a_constant_has_none():
+    def program(x):
+        return *every_normalization(x), jaxact.batch_norm(x)[1].var
 
-
-def test_a_constant_has_variance_0():
-    x = column(*[123456.7] * 7)
-    assert_gives(lambda x: (*every_normalization(x), jaxact.batch_norm(x)[1].var), x, *[0] * 5)
+    assert_gives(program, column(*[123456.7] * 7), *[0] * 5)
+    steps = np.arange(-3, 4)
+    assert_gives(program, column(*10000 + steps), *[steps / np.sqrt(4 + 1e-5)] * 4, 4)
 
 
 def test_squares_do_not_overflow():
@@ -146,7 +147,13 @@ def test_half_precision_weight_gradients_accumulate_in_float32(dtype):
         return jax.grad(loss, (0, 1, 2))(x[:2], x[0], x[0])
 
     assert_gives(
-        gradients, np.ones((4096, 2), dtype), [8192, 8192, 4096, 4096], 3 * 4096, 4096, rtol=0
+        gradients,
+        np.ones((4096, 2), dtype),
+        [8192, 8192, 4096, 4096],
+        3 * 4096,
+        4096,
+        rtol=0,
+        jit=quick_jit,
     )
 
 
@@ -221,9 +228,7 @@ def test_a_norm_over_one_entry_is_its_bias_and_has_gradient_0():
 def test_lrn_s_gradient_keeps_no_copy_for_each_tap(lowering):
     x = jax.ShapeDtypeStruct((1000, 1000), np.float32)
     gradient = lowered_as(lowering, jax.grad(lambda x: jaxact.lrn(x, 500).sum()))
-    assert (
-        jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes < 12 * 4 * x.size
-    )
+    assert temporary_bytes(gradient, x) < 12 * 4 * x.size
 
 
 @pytest.mark.parametrize(

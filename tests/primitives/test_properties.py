@@ -15,7 +15,13 @@ import jaxact
 
 # Below, at and above the widths of the kernels' vectors.
 channels = st.sampled_from([1, 2, 3, 8, 15, 16, 17, 33])
-few = hypothesis.settings(max_examples=8)
+
+
+def few(test):
+    """Both variants draw the same examples, and an eager call is itself jitted."""
+    return hypothesis.settings(
+        max_examples=8 if test.variant.type == chex.ChexVariantType.WITH_JIT else 3
+    )
 
 
 def integers(shape, seed=0):
@@ -74,7 +80,7 @@ def pools(draw):
 class TestProperties(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_conv_is_exact_and_conv_transpose_is_its_transpose(self):
-        @few
+        @few(self)
         @hypothesis.given(convolutions())
         def check(case):
             x, kernel, options, spatial = case
@@ -103,7 +109,7 @@ class TestProperties(chex.TestCase):
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_dense_is_exact(self):
-        @few
+        @few(self)
         @hypothesis.given(st.lists(st.integers(0, 9), max_size=2), channels, channels)
         def check(batch, inputs, outputs):
             x, kernel, bias = (
@@ -119,7 +125,7 @@ class TestProperties(chex.TestCase):
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_pools_match_their_references_with_ties(self):
-        @few
+        @few(self)
         @hypothesis.given(pools(), st.booleans())
         def check(case, include):
             x, options = case

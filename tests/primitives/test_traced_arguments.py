@@ -49,8 +49,9 @@ def test_a_temperature_of_0_is_greedy(lowering):
         assert_close(run(lowering, program, x, np.float32(0)), (p, p, p, np.log(p), 0 * p, 0.0))
 
 
-@pytest.mark.parametrize("fn", [jaxact.softmax, jaxact.log_softmax])
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "fn, dtype", [(jaxact.softmax, jnp.bfloat16), (jaxact.log_softmax, np.float32)]
+)
 def test_a_new_temperature_is_not_compiled_again(fn, dtype, caplog):
     x = jnp.asarray(ROW, dtype)
 

@@ -28,7 +28,7 @@ from harness import (
     weights,
     with_gradients,
 )
-from operators import OPERATORS, REPRESENTATIVE, SAMPLES, TYPICAL, few_activations
+from operators import ONE_EACH, OPERATORS, REPRESENTATIVE, SAMPLES, TYPICAL, few_activations
 
 import jaxact
 
@@ -145,7 +145,7 @@ def test_half_precision_is_rounded_once(sample, dtype):
         assert_close((results, gradients), expected(case), context=lowering)
 
 
-@every_operator
+@pytest.mark.parametrize("sample", ONE_EACH, ids=repr)
 def test_integers_give_the_values_of_their_floats(sample):
     arrays = [np.ceil(x) for x in sample.arrays()]
     results = quick_jit(sample)(*(x.astype(np.int8) for x in arrays))

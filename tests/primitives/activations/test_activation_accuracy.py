@@ -225,6 +225,17 @@ def test_float32_eagerly_in_both_modes(name):
     f = public(name)
     functions = [f, forward(f), reverse(f), forward(forward(f)), reverse(reverse(f))]
     assert_within(REFERENCES[name].bounds, errors, x, together(functions)(x), (0, 1, 1, 2, 2))
+    with jax.debug_nans(True):
+        assert_has_limits(name, together(derivatives(f, [reverse, reverse])), x)
+
+
+def assert_has_limits(name, program, like):
+    """`program` gives the value and two derivatives, and is compiled for an array `like` this."""
+    limits = REFERENCES[name].limits
+    for x, value, slope in (-INF, *limits[:2]), (INF, *limits[2:]):
+        if value is not None:
+            results = np.array(program(np.full_like(like, x)))
+            np.testing.assert_array_equal(results[:, 0], np.float32([value, slope, 0]))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -233,6 +244,9 @@ def test_float32_under_jit(name):
     program = together(derivatives(public(name), [reverse, reverse]))
     for lowering in distinct_lowerings(program, x):
         assert_within(REFERENCES[name].bounds, errors, x, run(lowering, program, x, jit=jax.jit))
+        assert_has_limits(
+            name, lambda x, lowering=lowering: run(lowering, program, x, jit=jax.jit), x
+        )
     on_gpu = jax.jit(program).trace(x).lower(lowering_platforms=("cuda",)).as_text()
     for unwanted in "f64", "optimization_barrier", "reduce_precision", "custom_call":
         assert unwanted not in on_gpu
@@ -244,7 +258,8 @@ def test_float64(name):
     program = together(derivatives(public(name), [forward, reverse]))
     errors = references.measure(name, x)
     with jax.enable_x64(True):
-        for results in jax.jit(program)(x), run("gpu", program, x, jit=jax.jit):
+        for lowering in distinct_lowerings(program, x, among=["cpu", "gpu"]):
+            results = run(lowering, program, x, jit=jax.jit)
             assert_within(REFERENCES[name].bounds, errors, x, results)
 
 
@@ -300,16 +315,6 @@ def test_softrelu_inverse_at_its_pole():
     np.testing.assert_array_equal([at_zero, at_minus_zero], [[-INF, INF, -INF, INF, -INF]] * 2)
     np.testing.assert_allclose(near, [np.log(1e-9), 1e9, -1e18, 2e27, -6e36], rtol=1e-5)
     assert np.isnan(below).all()
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_limits(name):
-    limits = REFERENCES[name].limits
-    ends = [end for end in [(-INF, *limits[:2]), (INF, *limits[2:])] if end[1] is not None]
-    x, values, slopes = np.tile(np.float32(ends).T, 2**11)  # Enough for a kernel.
-    with jax.debug_nans(True):
-        results = jax.jit(together(derivatives(public(name), [reverse, reverse])))(x)
-    np.testing.assert_array_equal(results, [values, slopes, np.zeros_like(x)])
 
 
 class TestSmallInputs(chex.TestCase):

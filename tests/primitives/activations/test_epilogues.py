@@ -129,8 +129,11 @@ def test_infinities_and_nans_pass_through_a_kernel_s_epilogue(activation):
 
 def test_operands_that_are_not_dense_floats():
     x, kernel = np.float32(values((4, 5))), np.float32(values((5, 3), 1))
-    expected = jaxact.tanh(jaxact.dense(x, kernel))
-    assert_close(jaxact.dense(sparse.BCOO.fromdense(x), kernel, activation="tanh"), expected, 1e-5)
+    expected = np.tanh(x @ kernel)
+    layer = quick_jit(
+        lambda x: jaxact.dense(sparse.BCOO.fromdense(x, nse=20), kernel, activation="tanh")
+    )
+    assert_close(layer(x), expected, 1e-5)
     assert jaxact.dense([[1, -2]], [[1, 1], [1, -1]], activation="relu").tolist() == [[0, 3]]
     with pytest.raises(TypeError, match="complex"):
         jaxact.dense(x * 1j, kernel, activation="tanh")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, choices, form_of, in_turns, on_cpu, run, uses_of
+from harness import assert_close, choices, form_of, in_turns, on_cpu, quick_jit, run, uses_of
 from jax import lax
 from jax.sharding import AxisType, PartitionSpec as P
 from references.attention import Truth, allowed_pairs, share_of_bound
@@ -196,19 +196,20 @@ def test_it_agrees_with_jax_nn():
         "query_seq_lengths": np.int32([9, 5]),
         "key_value_seq_lengths": np.int32([12, 4]),
     }
+
+    def calls(fn, *arrays):
+        return fn(*arrays, **options), fn(*(x[0] for x in arrays[:3]), *arrays[3:])
+
+    both = attention, jax.nn.dot_product_attention
     with on_cpu():
-        assert_close(
-            attention(*arrays, **options), jax.nn.dot_product_attention(*arrays, **options)
-        )
-        unbatched = [x[0] for x in arrays[:3]] + arrays[3:]
-        assert_close(attention(*unbatched), jax.nn.dot_product_attention(*unbatched))
+        assert_close(*(quick_jit(partial(calls, fn))(*arrays) for fn in both))
 
 
 def test_a_traced_scale_has_a_gradient():
     *arrays, dy = heads(np.random.default_rng(0), (), 5, 6, 2, 1, 4)
     with on_cpu():
         ours, theirs = (
-            jax.grad(lambda scale, fn=fn: jnp.vdot(fn(*arrays, scale=scale), dy))(0.7)
+            quick_jit(jax.grad(lambda scale, fn=fn: jnp.vdot(fn(*arrays, scale=scale), dy)))(0.7)
             for fn in (attention, jax.nn.dot_product_attention)
         )
     assert_close(ours, theirs)
@@ -239,7 +240,7 @@ def test_a_long_sequence_never_holds_its_scores(implementation, masked):
             return jnp.square(attention(*arrays, is_causal=True)).sum()
 
     with on_cpu():
-        compiled = jax.jit(jax.grad(loss, range(3 + masked))).lower(x, x, x, *vectors).compile()
+        compiled = quick_jit(jax.grad(loss, range(3 + masked))).lower(x, x, x, *vectors).compile()
     has_kernels = implementation == "auto" and library.status().problem is None
     assert compiled.memory_analysis().temp_size_in_bytes < (200 if has_kernels else 400) * 2**20
 

@@ -141,7 +141,7 @@ def test_quax_s_lora():
     def stock(matrix, x):
         return jax.nn.gelu(x @ matrix).sum()
 
-    got, want = (jax.grad(quax.quaxify(fn))(adapted, x) for fn in (layer, stock))
+    got, want = (quick_jit(jax.grad(quax.quaxify(fn)))(adapted, x) for fn in (layer, stock))
     assert_close(jax.tree.leaves(got), jax.tree.leaves(want), 1e-5)
 
 

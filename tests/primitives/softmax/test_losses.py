@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import assert_close, in_turns, on_cpu, run
+from harness import assert_close, in_turns, on_cpu, quick_jit, run
 from references import losses, softmax
 from references.attention import share_of_bound
 
@@ -176,10 +176,15 @@ def test_no_label_wraps_around(labels, ignore_index, want):
 def test_it_agrees_with_optax():
     rng = np.random.default_rng(0)
     x, labels = rng.standard_normal((3, 30, 4), np.float32), rng.integers(30, size=(3, 4))
-    want = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis=1)
-    assert_close(jaxact.cross_entropy(x, labels, axis=1), want)
-    soft = jax.nn.softmax(x[::-1], 1)
-    assert_close(jaxact.cross_entropy(x, soft, axis=1), optax.softmax_cross_entropy(x, soft, 1))
+
+    @quick_jit
+    def both(x, labels):
+        soft = jax.nn.softmax(x[::-1], 1)
+        by_class = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis=1)
+        ours = [jaxact.cross_entropy(x, given, axis=1) for given in (labels, soft)]
+        return ours, [by_class, optax.softmax_cross_entropy(x, soft, 1)]
+
+    assert_close(*both(x, labels))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
@@ -210,4 +215,4 @@ def test_logits_that_xla_rounds_differently_for_each_reduction(name, shape):
         d,
         jit=unoptimised,
     )
-    assert_close(got, getattr(jax.nn, name)((a * b + c) * d[0], -1))
+    assert_close(got, quick_jit(partial(getattr(jax.nn, name), axis=-1))((a * b + c) * d[0]))
