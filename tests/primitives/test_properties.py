@@ -187,6 +187,14 @@ def test_unpooling_undoes_pooling():
     np.testing.assert_array_equal(unpooled, np.where(x == largest, x, 0))
 
 
+def test_narrow_indices_unpool_into_more_places_than_their_type_counts():
+    y, indices = np.float32([[5], [3], [7]]), np.int8([[127], [0], [-1]])
+    unpooled = quick_jit(lambda *a: jaxact.max_unpool(*a, (300,)))(y, indices)
+    assert_close(
+        unpooled, windows.max_unpool(y=y, indices=np.int32(indices), output_size=(300,)), 0
+    )
+
+
 def test_the_docstring_s_recipe_turns_a_lax_kernel_into_conv_transpose_s():
     x, kernel = integers((1, 3, 4, 2)), integers((3, 3, 2, 5))
     ours = jaxact.conv_transpose(x, np.flip(kernel, (0, 1)).swapaxes(-1, -2), stride=2)
