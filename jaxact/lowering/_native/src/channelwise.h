@@ -29,8 +29,9 @@ inline constexpr int kMostVectors = N == kLanes       ? 4
 //   State start(channel)
 //   add(State&, Place input, tap)
 //   finish(State, Place output)
-// and is given a window's taps from the last to the first.
-template <int N, int P, class Op>
+// and is given a window's taps from the last to the first. Without `MayBeLong` the loop is a little
+// faster, and takes only windows of one run.
+template <int N, int P, bool MayBeLong, class Op>
 __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Index first,
                                            Traversal& walk) {
   const Index channels = walk.channels, src_step = walk.src_step, dst_step = walk.dst_step;
@@ -41,7 +42,8 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
   in.offset = (strip.src_image + in.pixel) * channels;
   out.offset = (strip.dst_image + out.pixel) * channels;
   using State = decltype(op.start(0));
-  const bool is_long = Op::kIsSum && end - taps > kLongestRun;
+  const bool is_long = MayBeLong && end - taps > kLongestRun;
+  const Tap* first_run = is_long ? end - kLongestRun : taps;
   State totals[kMostVectors<N> * P];
   State* const earlier = opaque(totals);  // Of the finished runs. These take no registers.
   if (is_long) std::fill_n(earlier, kMostVectors<N> * P, State{});
@@ -51,8 +53,7 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
       walk.advance(V * P * N);
       State states[V * P];
       unroll<V * P>([&](int i) JAXACT_INLINE { states[i] = op.start(c + i / P * N); });
-      for (const Tap* tap = end;;) {
-        const Tap* last = is_long && tap - taps > kLongestRun ? tap - kLongestRun : taps;
+      for (const Tap *tap = end, *last = first_run;;) {
         while (tap != last) {
           --tap;
           const Index pixel = in.pixel + tap->pixel, offset = in.offset + tap->pixel * channels + c;
@@ -63,9 +64,10 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
           });
         }
         if (__builtin_expect(!is_long, true)) break;
-        if constexpr (Op::kIsSum) {
+        if constexpr (MayBeLong) {
           unroll<V * P>([&](int i)
                             JAXACT_INLINE { earlier[i] += std::exchange(states[i], State{}); });
+          last -= std::min<Index>(last - taps, kLongestRun);
           if (tap != taps) continue;
           unroll<V * P>([&](int i) JAXACT_INLINE { std::swap(states[i], earlier[i]); });
         }
@@ -88,8 +90,10 @@ __attribute__((noinline)) Index fold_tiles(const Op op, const Strip& strip, Inde
 // Registers must hold four of the `Op`'s states for each of `P` pixels.
 template <int N, int P, class Op>
 void fold_strip(const Op& op, const Strip& strip, Traversal& walk) {
-  const Index done = fold_tiles<N, P>(op, strip, 0, walk);
-  if (done < strip.count) fold_tiles<N, 1>(op, strip, done, walk);
+  const Index done = strip.taps.size() > kLongestRun
+                         ? fold_tiles<N, P, Op::kIsSum>(op, strip, 0, walk)
+                         : fold_tiles<N, P, false>(op, strip, 0, walk);
+  if (done < strip.count) fold_tiles<N, 1, Op::kIsSum>(op, strip, done, walk);
 }
 
 // Adds the stage that calls `op(strip, walk)` on every strip, with `make_op(lanes, task)`'s op.

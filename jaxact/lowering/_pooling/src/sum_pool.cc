@@ -8,7 +8,6 @@ namespace {
 // `Sum`, for strips in which a sum may have overflowed although its mean would not.
 template <int N, class T>
 struct GuardedSum {
-  static constexpr bool kIsSum = true;
   // A second sum, scaled down by more than any window's size, stands in where the first overflows.
   static constexpr float kScale = 0x1p-32f;
   struct State {
@@ -56,7 +55,7 @@ struct Sum {
       suspect |= value - value != 0;
     });
     if (any_lane<N>(suspect))
-      fold_tiles<N, 1>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
+      fold_tiles<N, 1, true>(GuardedSum<N, T>{src, divisors, dst}, strip, 0, walk);
   }
 
   const T* src;
