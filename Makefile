@@ -2,7 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard jaxact/lowering/*/src/*)
 
 # Here a fault in the C++ must stop the build, and not leave a package without kernels.
 export JAXACT_REQUIRE_KERNELS ?= 1
@@ -12,7 +11,7 @@ export JAXACT_REQUIRE_KERNELS ?= 1
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
-demo test test-thorough compare bench models transformers accuracy large: $(VENV)/built
+demo test test-thorough compare bench models transformers accuracy large: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -106,24 +105,19 @@ $(VENV)/linked: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet -Cwheel.cmake=false --editable .
 	touch $@
 
-kernels: $(VENV)/built  # Compiles only what has changed.
-
 SITE_PACKAGES = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 
 ifdef WHEEL  # The kernels of that wheel, in place of a build.
-$(VENV)/built: $(WHEEL) $(VENV)/linked
+kernels: $(VENV)/linked
 	$(BIN)/python -m zipfile -e $(WHEEL) build/wheel
 	install -D -t "$(SITE_PACKAGES)/jaxact/lowering/_native" build/wheel/jaxact/lowering/_native/*.so
-	touch $@
 else
-# If `demo` goes on without kernels, the next target tries again.
-$(VENV)/built: $(VENV)/kernels.installed $(NATIVE)
+kernels: $(VENV)/kernels.installed  # Compiles only what has changed.
 	PATH="$(abspath $(BIN)):$$PATH"; \
 	cmake -S . -B $(VENV)/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-DCMAKE_INSTALL_PREFIX="$(SITE_PACKAGES)" \
-	&& cmake --build $(VENV)/kernels --target install \
-	&& touch $@ || test $(JAXACT_REQUIRE_KERNELS) = 0
+	&& cmake --build $(VENV)/kernels --target install || test $(JAXACT_REQUIRE_KERNELS) = 0
 endif
 
 # Asked for by name, pip keeps the package above and adds only the extra's requirements.

@@ -29,7 +29,7 @@ clang: $(VENV)/linked | $(CLANG)
 
 # Held to its baseline, this machine chooses the same kernels as an Arm.
 SYSROOT := $(CLANG)/aarch64-conda-linux-gnu/sysroot
-aarch64: $(VENV)/built | $(CLANG)
+aarch64: kernels | $(CLANG)
 	$(CLANG)/bin/cmake -S . -B build/aarch64 -DJAXACT_RUN_KERNEL=ON -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_SYSROOT=$(SYSROOT) \
 		-DCMAKE_CXX_COMPILER=$(CLANG)/bin/clang++ -DCMAKE_CXX_COMPILER_TARGET=aarch64-conda-linux-gnu \
