@@ -1,6 +1,6 @@
 """Every candidate of every primitive, once under each transformation.
 
-test_values.py runs the candidates on every sample. Here the typical samples take turns: each gets
+test_values.py checks their values on many samples. Here the typical samples take turns: each gets
 the candidates that no earlier one has reached.
 """
 
@@ -30,7 +30,7 @@ from harness import (
 )
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec as P
-from operators import OPERATORS as TABLE, REPRESENTATIVE, TYPICAL, Sample
+from operators import OPERATORS as TABLE, REPRESENTATIVE, SAMPLES, TYPICAL, Sample
 
 import jaxact
 from jaxact.lowering._core.dispatch import accepts_all
@@ -249,20 +249,16 @@ FOR_A_TPU = {
 }
 
 
-def test_a_tpu_s_own_forms():
-    reached = set()
-    for sample in REPRESENTATIVE:
-        program, args = with_derivatives(sample), arguments(sample)
-        lowerings = lowerings_in(jax.make_jaxpr(program)(*args), "tpu")
-        if forms := set(map(form_of, lowerings)) & FOR_A_TPU - reached:
-            reached |= forms
-            exporter = jax.export.export(
-                jax.jit(program), platforms=["tpu"], disabled_checks=ANYWHERE
-            )
-            assert_close(
-                quick_jit(exporter(*args).call)(*args), right_answer(sample), context=sample
-            )
-    assert reached == FOR_A_TPU
+@pytest.mark.many_cases
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if s.name.startswith(("conv", "avg_pool", "sum_pool"))], ids=repr
+)
+def test_a_tpu_gets_jax_s_own_convolutions_and_sums(sample):
+    program, args = with_derivatives(sample), arguments(sample)
+    forms = set(map(form_of, lowerings_in(jax.make_jaxpr(program)(*args), "tpu")))
+    assert forms & FOR_A_TPU
+    exporter = jax.export.export(jax.jit(program), platforms=["tpu"], disabled_checks=ANYWHERE)
+    assert_close(quick_jit(exporter(*args).call)(*args), right_answer(sample))
 
 
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=lambda operator: operator.name)

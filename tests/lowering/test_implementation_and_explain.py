@@ -14,6 +14,7 @@ import jaxact
 from jaxact.lowering._core import missing
 from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.lowering._native import library
+from jaxact.primitives._core.uses import lowerings_in
 
 X = np.float32(values((4, 6, 2)))
 WIDE = np.tile(X, 128)  # Enough work for a kernel, on each of four devices too.
@@ -163,6 +164,11 @@ def test_a_form_can_be_asked_first():
     for form, target in ("matrix_kernel", "@jaxact_conv("), ("pointwise", "@jaxact_depthwise("):
         with use_setting(Setting("auto", form)):
             assert target in jax.jit(depthwise).lower(X).as_text()
+
+
+def test_a_call_lists_the_forms_that_could_take_it():
+    (lowered,) = lowerings_in(jax.make_jaxpr(pool)(WIDE), "cpu")
+    assert lowered.forms() == ["plane_kernel", "window_kernel", "portable"]
 
 
 def test_explain_looks_into_control_flow_and_gradients():

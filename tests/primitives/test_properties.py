@@ -190,9 +190,8 @@ def test_unpooling_undoes_pooling():
 def test_narrow_indices_unpool_into_more_places_than_their_type_counts():
     y, indices = np.float32([[5], [3], [7]]), np.int8([[127], [0], [-1]])
     unpooled = quick_jit(lambda *a: jaxact.max_unpool(*a, (300,)))(y, indices)
-    assert_close(
-        unpooled, windows.max_unpool(y=y, indices=np.int32(indices), output_size=(300,)), 0
-    )
+    want = windows.max_unpool(y=y, indices=np.int32(indices), output_size=(300,))
+    assert_close(unpooled, want, 0)
 
 
 def test_the_docstring_s_recipe_turns_a_lax_kernel_into_conv_transpose_s():
