@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from operators import values
 
+import jaxact
 from jaxact.lowering._core.setting import Setting, use_setting
 from jaxact.primitives._core.uses import lowerings_of, uses_in
 
@@ -160,6 +162,14 @@ def every_form(fn, *args):
                 if (one.use.operator.name, form) not in chosen:
                     others.setdefault(form, f"{name}:{form}")
     return [*distinct_lowerings(fn, *args), *others.values()]
+
+
+def local_form(sample, axis):
+    """The sample as one device runs it on its part of the batch, and its results' specs."""
+    if sample.operator.name == "batch_norm":
+        normalize = functools.partial(jaxact.batch_norm, axis_name=axis)
+        return lambda *arrays: jax.tree.leaves(normalize(*arrays)), [P(axis), P(), P(), P()]
+    return sample, P(axis)
 
 
 @contextlib.contextmanager

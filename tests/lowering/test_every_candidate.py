@@ -19,6 +19,7 @@ from harness import (
     floats,
     form_of,
     forms_of,
+    local_form,
     lowered_as,
     on_platform_of,
     quick_jit,
@@ -32,7 +33,6 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec as P
 from operators import OPERATORS as TABLE, REPRESENTATIVE, SAMPLES, TYPICAL, Sample
 
-import jaxact
 from jaxact.lowering._core.dispatch import accepts_all
 from jaxact.lowering._core.setting import use_setting
 from jaxact.primitives._core.operator import OPERATORS
@@ -129,7 +129,10 @@ def each(cases):
 
 
 def assert_reaches(case, fn, *args, **target):
-    assert case.forms <= forms_of(uses_of(fn, *args), case.lowering, **target)
+    """Returns all the forms that the program has."""
+    forms = forms_of(uses_of(fn, *args), case.lowering, **target)
+    assert case.forms <= forms
+    return forms
 
 
 def test_the_cases_reach_every_candidate():
@@ -193,19 +196,13 @@ def test_under_shard_map_with_an_example_on_each_device(case):
         (4,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
     )
     specs = [P("batch") if i < sample.operator.batched else P() for i in range(len(sample.shapes))]
-    local, out_specs = sample, P("batch")
-    if sample.operator.name == "batch_norm":
-        out_specs = [P("batch"), P(), P(), P()]
-
-        def local(*arrays):
-            return jax.tree.leaves(jaxact.batch_norm(*arrays, axis_name="batch"))
-
+    local, out_specs = local_form(sample, "batch")
     fn = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
     arrays, factors, directions = arguments(sample, case.dtype)
     shardings = [NamedSharding(mesh, spec) for spec in specs]
     args = jax.device_put(arrays, shardings), factors, jax.device_put(directions, shardings)
     program = with_derivatives(fn)
-    assert_reaches(case, program, *args, partitioned=True)
+    forms = assert_reaches(case, program, *args, partitioned=True)
 
     # The devices are CPUs, also where there is a GPU.
     if setting_and_platform(case.lowering)[1] == "cpu":
@@ -216,7 +213,8 @@ def test_under_shard_map_with_an_example_on_each_device(case):
     assert_close(compiled(*args), right_answer(sample), case.tolerance)
     text = compiled.as_text()
     assert not any(name in text for name in ("all-gather", "all-to-all", "collective-permute"))
-    assert 'custom_call_target="jaxact' in text or not case.kernels
+    has_kernel = any(form.endswith("_kernel") for _, form in forms)
+    assert ('custom_call_target="jaxact' in text) == has_kernel
 
 
 @pytest.mark.many_cases

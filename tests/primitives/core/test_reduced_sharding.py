@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, cotangents, expected, floats, quick_jit, uses_of
+from harness import assert_close, cotangents, expected, floats, local_form, quick_jit, uses_of
 from jax import lax
 from jax.experimental.sparse import BCOO
 from jax.sharding import NamedSharding, PartitionSpec as P, reshard
@@ -108,19 +108,11 @@ def run(program, *args):
     return compiled(*args), re.findall(pattern, compiled.as_text())
 
 
-def local_form(sample):
-    """The sample as one device runs it on its part of the batch, and its results' specs."""
-    if sample.operator.name == "batch_norm":
-        normalize = functools.partial(jaxact.batch_norm, axis_name="d")
-        return lambda *arrays: jax.tree.leaves(normalize(*arrays)), [P("d"), P(), P(), P()]
-    return sample, P("d")
-
-
 @pytest.mark.parametrize("sample", [*WEIGHTED, *GROUPED], ids=repr)
 @either_mode
 def test_a_reduced_weight_has_an_unreduced_gradient_and_no_all_reduce(sample, manual):
     specs = specs_of(sample, P("d"), REDUCED)
-    local, out_specs = local_form(sample) if manual else (sample, None)
+    local, out_specs = local_form(sample, "d") if manual else (sample, None)
     program = with_gradients(in_mode(manual, local, specs, out_specs), cotangents(sample))
     got, collectives = run(program, place(sample.arrays(np.float32), specs))
     assert_close(whole(got), expected(sample))

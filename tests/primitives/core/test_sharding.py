@@ -12,6 +12,7 @@ from harness import (
     difference,
     expected,
     floats,
+    local_form,
     quick_jit,
     with_gradients,
     with_kernels,
@@ -86,13 +87,7 @@ def test_a_sharded_batch_stays_sharded(sample, mode):
 def test_shard_map_in_half_precision_runs_the_native_kernels(sample):
     """These are differentiated in float32. test_every_candidate.py has float32."""
     mesh, specs = make_mesh(), batch_specs(sample)
-    local, out_specs = sample, P("batch")
-    if sample.operator.name == "batch_norm":
-        out_specs = [P("batch"), P(), P(), P()]
-
-        def local(*arrays):
-            return jax.tree.leaves(jaxact.batch_norm(*arrays, axis_name="batch"))
-
+    local, out_specs = local_form(sample, "batch")
     mapped = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)
     program, arrays = with_gradients(mapped), sample.arrays("bfloat16")
     args = place(mesh, arrays, specs), cotangents(sample)
