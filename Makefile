@@ -7,11 +7,11 @@ BIN := $(VENV)/bin
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: kernels gpu-check large sanitize
+.PHONY: programs kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
-demo test test-thorough compare bench models transformers accuracy large: kernels
+demo test test-thorough compare programs bench models transformers accuracy large: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -37,6 +37,9 @@ docs: $(VENV)/docs.installed  # The manual, in build/site.
 compare: $(VENV)/compare.installed  # Against PyTorch: random configurations, and its own samples.
 	$(BIN)/python tests/compare_torch.py
 	$(BIN)/python tests/compare_op_db.py
+
+programs: $(VENV)/programs.installed  # Other people's whole programs, with and without accelerate.
+	$(BIN)/python bench/whole_programs.py $(ARGS)
 
 bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 	$(BIN)/python bench/speed.py $(ARGS)
@@ -121,6 +124,8 @@ kernels: $(VENV)/kernels.installed  # Compiles only what has changed.
 endif
 
 # Asked for by name, pip keeps the package above and adds only the extra's requirements.
+# Those of keras-hub would include TensorFlow, which its models do not need.
 $(VENV)/%.installed: $(VENV)/linked
 	$(BIN)/pip install --quiet 'jaxact[$*]'
+	$(if $(filter test programs,$*),$(BIN)/pip install --quiet --no-deps keras-hub==0.32.0)
 	touch $@

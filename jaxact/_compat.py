@@ -6,6 +6,7 @@ The tests check that each assumption holds.
 import contextlib
 import copy
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -208,6 +209,25 @@ def is_of_trace(x: Any, trace: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and getattr(x._trace, "frame", None) is trace.frame
 
 
+# Jitted functions.
+
+
+def is_jitted(fn: object) -> bool:
+    return isinstance(fn, type(jax.nn.silu))
+
+
+def inlined(jitted: Any) -> Any:
+    """It shares the traces of a jitted function, and leaves their equations in the caller's."""
+    info = jitted._jit_info
+    statics = {"static_argnums": info.static_argnums, "static_argnames": info.static_argnames}
+    return jax.jit(jitted._fun, inline=True, **statics)
+
+
+def jit_like(jitted: Any, fn: Callable[..., Any]) -> Any:
+    """`fn`, jitted with all the options of another function."""
+    return sys.modules["jax._src.pjit"]._cpp_pjit(fn, jitted._jit_info)
+
+
 # Equations.
 
 # For the higher-order primitives that `accelerate` enters, the parameters that hold their code.
@@ -332,24 +352,26 @@ def call_body(equation: JaxprEqn) -> ClosedJaxpr | None:
 def is_softmax_or_logsumexp(equation: JaxprEqn) -> bool:
     """Whether it calls JAX's own, in a version or a mode that gives it a derivative rule."""
     is_named_so = call_name(equation) in ("_softmax", "_logsumexp_impl")
-    return is_named_so and is_custom_jvp(equation) and calls_into(equation, jax.__file__)
+    return (
+        is_named_so and is_custom_jvp(equation) and calls_into(equation, Path(jax.__file__).parent)
+    )
 
 
-def calls_into(equation: JaxprEqn, neighbour: str) -> bool:
-    """Whether a call's function is defined in or below the folder of the file `neighbour`."""
+def calls_into(equation: JaxprEqn, folder: Path) -> bool:
+    """Whether a call's function is defined in or below that folder."""
     file = next(inner_jaxprs(equation)).debug_info.func_filename
-    return file is not None and Path(file).is_relative_to(Path(neighbour).parent)
+    return file is not None and file.startswith(f"{folder}{os.sep}")
 
 
-def definition_of(body: ClosedJaxpr) -> str:
+def definition_of(call: JaxprEqn) -> str:
     """The name, the file and the line of the function that was traced."""
-    return open_jaxpr(body).debug_info.func_src_info
+    return next(inner_jaxprs(call)).debug_info.func_src_info
 
 
-def in_scopes_of(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:
-    """An equation of a call's body, with the call's scopes and transformations around its own."""
+def source_within(call: JaxprEqn, equation: JaxprEqn, *, is_at_call: bool) -> Any:
+    """That of an equation of a call's body, with the call's scopes and transformations too."""
     stack = call.source_info.name_stack + equation.source_info.name_stack
-    return equation.replace(source_info=equation.source_info.replace(name_stack=stack))
+    return (call if is_at_call else equation).source_info.replace(name_stack=stack)
 
 
 def _name_stack(equation: JaxprEqn, entry_type: str) -> list[str]:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxact import _compat
-from jaxact._accelerate.context import Left, Report, default_platform, reporting_to
+from jaxact._accelerate.context import Report, default_platform, reporting_to
+from jaxact._accelerate.misses import Left
 from jaxact._accelerate.state import keras
 from jaxact.lowering._core import dispatch, missing
 from jaxact.primitives._core.uses import Lowered, lowerings_in

@@ -11,7 +11,8 @@ from jaxact._accelerate import context
 
 pytest.register_assert_rewrite("random_programs")
 
-os.environ["KERAS_BACKEND"] = "jax"
+# transformers would import any other framework that is installed.
+os.environ.update(KERAS_BACKEND="jax", USE_TF="0", USE_TORCH="0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 if jax.default_backend() != "cpu":

@@ -196,6 +196,7 @@ def cases(rng):
         attention(rng, rng.integers(5, 100), rng.integers(2, 5)),
         attention(rng, 1, rng.integers(1, 5)),
         (partial(jaxact.logsumexp, axis=-1), [row]),
+        (partial(jaxact.logsumexp, axis=1), [(*data[:2], 15 + channels())], "column_kernel"),
         (partial(loss, labels=rng.integers(row[1], size=row[0])), [row]),
         (partial(loss, labels=rng.dirichlet(np.ones(row[1]), row[0])), [row]),
         # Rows that are cut into segments.

@@ -242,7 +242,7 @@ _LOSSES = [
             call((3,), axis=()),
         ],
         [*_BAD_AXES, *_BAD_MASKS, _REPEATED_AXIS],
-        typical_calls=[call((4, 2, 9), axis=(1, 2))],
+        typical_calls=[call((4, 2, 9), axis=(1, 2)), call((4, 3, 19), axis=1)],
         keeps_type_of_x=True,
     ),
     Operator(

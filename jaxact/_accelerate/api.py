@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
@@ -17,7 +18,8 @@ from jax.typing import DTypeLike
 from jaxact import _compat
 from jaxact._accelerate import rewrite, state
 from jaxact._accelerate.closures import Closures
-from jaxact._accelerate.context import Choice, Context, read_choice, recording
+from jaxact._accelerate.context import Choice, Context, current_report, read_choice, recording
+from jaxact._accelerate.misses import KEEPS_JAX_RULE, Misses
 from jaxact._accelerate.state import keras, nnx
 from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._core.arguments import Operand, as_array
@@ -35,12 +37,13 @@ def accelerate(
     """The same function as `fn`, with JAX's own operators swapped for jaxact's.
 
     Convolutions, pooling, activations, softmax, normalisations, attention and cross-entropy are
-    swapped, also inside `jit`, control flow, `checkpoint` and `shard_map`. Functions with a user's
-    own derivative rule are left whole. `explain` shows what a given model gets.
+    swapped, also inside `jit`, control flow, `checkpoint` and `shard_map`. What would gain nothing
+    is left, and so are functions with a user's own derivative rule. `explain` shows what a given
+    model gets.
 
     Args:
-      fn: a model, a loss or a whole training step. It is traced on each call, so it must be
-        traceable as under `jit`, but its arguments may be anything.
+      fn: a model, a loss or a whole training step. It must be traceable as under `jit`, but its
+        arguments may be anything. Unless it is jitted, it is traced on each call.
       only: one or several of the families `"activation"`, `"softmax"`, `"loss"`, `"attention"`,
         `"dense"`, `"conv"`, `"pool"` and `"norm"`. By default all are swapped, except that a GPU
         keeps JAX's softmax, norms, attention, losses and overlapping average pools.
@@ -71,10 +74,16 @@ def accelerate(
         nnx.allow_as_attribute(_Accelerated)
         return module
 
+    call: Callable[..., Any] = module
+    if _compat.is_jitted(fn):
+        call = _jitted_once(fn, module.choice)
+    elif type(fn) is functools.partial and _compat.is_jitted(fn.func):
+        call = functools.partial(_jitted_once(fn.func, module.choice), *fn.args, **fn.keywords)
+
     # Unlike that pytree, a function is a leaf and may be a static argument.
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
-        return module(*args, **kwargs)
+        return call(*args, **kwargs)
 
     return keras.as_layer(fn, accelerated) if keras.is_layer(fn) else accelerated
 
@@ -97,13 +106,42 @@ class _Accelerated:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_inline():
             return self.__wrapped__(*args, **kwargs)
-        context = Context.current(self.choice)
-        run = functools.partial(_run_swapped, context)
+        misses = Misses()
+        run = functools.partial(_run_swapped, Context.current(self.choice), misses)
         with recording(self.choice.refusals):
-            return state.carrying(run, context.report, self.__wrapped__, args, kwargs)
+            results = state.carrying(run, self.__wrapped__, args, kwargs)
+        if (report := current_report()) is not None:
+            report.add(misses.described())
+        elif not vars(self).get("_has_warned") and (lost := [*misses.described(KEEPS_JAX_RULE)]):
+            vars(self)["_has_warned"] = True
+            names = ", ".join(dict.fromkeys(left.operator for left in lost))
+            message = f"accelerate cannot swap {names}, as at {lost[0].source}: {KEEPS_JAX_RULE}"
+            warnings.warn(message, stacklevel=3)
+        return results
 
 
-def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:
+def _jitted_once(jitted: Any, choice: Choice) -> Callable[..., Any]:
+    """A jitted function with the swaps inside its `jit`, so that calls take JAX's fast path."""
+    inlined, traces = _compat.inlined(jitted), list[weakref.ref[Any]]()
+    module = _Accelerated(inlined, choice)
+
+    def swapped(*args: Any, **kwargs: Any) -> Any:
+        traces.append(weakref.ref(inlined.trace(*args, **kwargs).jaxpr))
+        return module(*args, **kwargs)
+
+    twin = _compat.jit_like(jitted, functools.wraps(jitted, updated=())(swapped))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # After `jitted.clear_cache()` its traces are gone, and it would read its closure anew.
+        if any(trace() is None for trace in traces):
+            traces.clear()
+            twin.clear_cache()
+        return twin(*args, **kwargs)
+
+    return call
+
+
+def _run_swapped(context: Context, misses: Misses, thunk: Callable[[], Any]) -> Any:
     """`thunk()`, with the swaps.
 
     The arguments are closed over rather than abstracted, so flags stay flags and functions stay
@@ -126,7 +164,7 @@ def _run_swapped(context: Context, thunk: Callable[[], Any]) -> Any:
         closures = Closures(trace())
         if (changed := closures.recording(jaxpr)) is not jaxpr:
             jaxpr, context = changed, context._replace(serve_closure=closures.serve)
-    results = rewrite.evaluate(jaxpr, closed.consts, context)
+    results = jax.core.eval_jaxpr(rewrite.mark(jaxpr, context, misses), closed.consts)
     for i, value in zip(positions, results[: len(positions)], strict=True):
         leaves[i] = value if isinstance(value, Array) else jnp.asarray(value)
     return jax.tree.unflatten(tree, leaves)

@@ -1,4 +1,4 @@
-"""What decides whether an equation may be swapped, and where the reasons against it go."""
+"""What the caller and the platform allow to be swapped, and whether `explain` is asking."""
 
 import contextlib
 import dataclasses
@@ -13,10 +13,11 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxact import _compat
+from jaxact._accelerate.misses import Left
 from jaxact.lowering._core import dispatch
 from jaxact.lowering._core.setting import chosen_at
 from jaxact.shapes._core.arguments import one_of
-from jaxact.shapes._core.sizes import Shape, known_less
+from jaxact.shapes._core.sizes import known_less
 
 Family: TypeAlias = Literal[
     "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm"
@@ -34,26 +35,6 @@ _OTHER_NAMES: dict[str, Family] = {
 # An equation's source is then the caller's code, and never that of `accelerate`.
 source_info_util.register_exclusion(str(Path(__file__).parent))
 
-KEEPS_JAX_RULE = (
-    "a derivative that is taken inside the wrapped function keeps JAX's rule, unless it is a first "
-    "gradient that accelerate recognises. Wrap first, then differentiate: jax.grad(accelerate(f))"
-)
-
-
-class LeftToJax(Exception):
-    """Raised by a swap that does not take its equations. The message says why."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Left:
-    """An operation that `accelerate` left to JAX. `explain` describes the fields."""
-
-    operator: str
-    shapes: tuple[Shape, ...]
-    dtypes: tuple[str, ...]
-    source: str
-    reason: str
-
 
 @dataclasses.dataclass(eq=False)
 class Report:
@@ -62,6 +43,13 @@ class Report:
     platform: str
     left: list[Left] = dataclasses.field(default_factory=list)
 
+    def add(self, more: Iterable[Left]) -> None:
+        """Nested calls of `accelerate` give their own reasons for an operation. The first stays."""
+        unique: dict[Left, Left] = {}
+        for left in (*self.left, *more):
+            unique.setdefault(dataclasses.replace(left, reason=""), left)
+        self.left = list(unique.values())
+
 
 # A report is part of `jit`'s cache key, so `explain` traces even a cached function again.
 _report = jax.make_user_context(default_value=None)
@@ -69,6 +57,10 @@ _report = jax.make_user_context(default_value=None)
 
 def reporting_to(report: Report) -> AbstractContextManager[None]:
     return _report(report)
+
+
+def current_report() -> Report | None:
+    return _report.value
 
 
 def default_platform() -> str:
@@ -171,57 +163,40 @@ def _read_families(argument: str, given: str | Iterable[str]) -> Sequence[str]:
 class Context(NamedTuple):
     """The call of `accelerate`, and the derivatives that one of its jaxprs is a part of."""
 
-    refusals: tuple[Refusal, ...]
-    report: Report | None
+    refusals: tuple[Refusal, ...] = ()
     order: int = 0  # How often the jaxpr has been differentiated inside the wrapped function.
     is_backward: bool = False  # Whether it belongs to a backward pass.
-    source: str = ""  # For the report: where the caller's code has the equation that holds it.
     # Gives a stand-in for a call whose rule closes over values of the function, if any rule does.
     serve_closure: Callable[[JaxprEqn], JaxprEqn | None] | None = None
 
     @classmethod
     def current(cls, choice: Choice) -> "Context":
-        report = _report.value
+        report = current_report()
         platform = default_platform() if report is None else report.platform
-        return cls((*choice.refusals, *_platform_refusals(platform, choice)), report)
+        return cls((*choice.refusals, *_platform_refusals(platform, choice)))
 
     def at(self, equation: JaxprEqn) -> "Context":
         """That of an equation, and of the jaxprs in it."""
-        transformations = _compat.transformations(equation)
-        inner = self if self.report is None else self._replace(source=self._source_of(equation))
-        inner = inner.refusing(_recorded(equation))
+        inner, transformations = (
+            self.refusing(_recorded(equation)),
+            _compat.transformations(equation),
+        )
         if "transpose" in transformations:  # It repeats the forward pass's, so they cannot count.
             return inner._replace(order=max(self.order, 1), is_backward=True)
         return inner._replace(order=self.order + transformations.count("jvp"))
 
-    def refusing(self, more: Iterable[Refusal]) -> "Context":
-        return self._replace(refusals=tuple(dict.fromkeys((*self.refusals, *more))))
-
-    def _source_of(self, equation: JaxprEqn) -> str:
-        return source_info_util.summarize(equation.source_info) or self.source
+    def refusing(self, more: Sequence[Refusal]) -> "Context":
+        return (
+            self._replace(refusals=tuple(dict.fromkeys((*self.refusals, *more)))) if more else self
+        )
 
     def objection(self, family: Family | None, *equations: JaxprEqn) -> str | None:
         """Why the user or the platform rules out a swap of these equations, or None."""
-        if any(chosen_at(equation) == "inline" for equation in equations):
+        implementations = set(map(chosen_at, equations))
+        if "inline" in implementations:
             return "the implementation is 'inline'"
         refusals = (*self.refusals, *(one for each in equations for one in _recorded(each)))
         for refused, reason, covers in refusals:
             if refused == family and (covers is None or covers(equations)):
                 return reason
-        return None
-
-    def leave(self, equation: JaxprEqn, reason: str, operator: str | None = None) -> None:
-        """Tells `explain` that an equation stays JAX's."""
-        if self.report is None:
-            return
-        avals: list[Any] = [atom.aval for atom in equation.invars if hasattr(atom.aval, "shape")]
-        left = Left(
-            operator or _compat.call_name(equation) or _compat.kind(equation),
-            tuple(aval.shape for aval in avals),
-            tuple(str(aval.dtype) for aval in avals),
-            self._source_of(equation),
-            reason,
-        )
-        # Nested calls of `accelerate` give their own reasons for the same operation.
-        if all(dataclasses.replace(old, reason=reason) != left for old in self.report.left):
-            self.report.left.append(left)
+        return "it spans several `implementation` blocks" if len(implementations) > 1 else None

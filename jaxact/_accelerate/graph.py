@@ -1,23 +1,33 @@
-"""Who writes and who reads each variable of a jaxpr."""
+"""A jaxpr as a graph: who writes and who reads each variable, and which are constant."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxact import _compat
 from jaxact._accelerate.context import Context
-from jaxact.primitives._core.reduced import is_reduced
-from jaxact.shapes._core.sizes import is_empty, is_static, known_less
+from jaxact.shapes._core.sizes import known_less
 
-_FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+# Equations of which each reads the one before.
+Way: TypeAlias = tuple[JaxprEqn, ...]
 
-BROADCAST = "an operand is broadcast, and would have to be written out in full"
-# A copy of so few stays in the L1 cache, and is worth the accuracy of a swap.
-FEW_VALUES = 2**12
+SAME = ("copy", *_compat.CASTS_TO_VARYING)
+MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", *SAME}
+_ENDS_A_WAY = {"dot_general", "conv_general_dilated", "reduce_window_sum"}
+_ENTRYWISE = {*MOVES, "add", "sub", "mul", "div", "neg", "abs", "square", "integer_pow", "select_n"}
+_CACHED_VALUES = 2**20
+
+# What keeps an array uniform, as a function of its operands' one value.
+_FOLDS: dict[str, Any] = {
+    **dict.fromkeys(MOVES - {"copy"}, np.asarray),
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
+    **{"sqrt": np.sqrt, "lt": np.less, "gt": np.greater},
+    "div": lambda a, b: a / b if jnp.issubdtype(a.dtype, jnp.floating) else np.trunc(a / b),
+    "select_n": lambda which, *cases: cases[int(which)],
+}
 
 
 def read_by(equations: Iterable[JaxprEqn]) -> list[Var]:
@@ -28,122 +38,149 @@ def live(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn
     """The equations, less those that nothing needs."""
     needed, kept = {atom for atom in results if isinstance(atom, Var)}, []
     for equation in reversed(equations):
-        if _compat.has_effects(equation) or not needed.isdisjoint(equation.outvars):
+        if not needed.isdisjoint(equation.outvars) or _compat.has_effects(equation):
             needed.update(read_by([equation]))
             kept.append(equation)
     return kept[::-1]
 
 
-def in_order(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """Each equation waits until what it reads is there."""
-    missing = {variable for equation in equations for variable in equation.outvars}
-    ordered: list[JaxprEqn] = []
-    waiting: list[JaxprEqn] = []
-
-    def emit_if_ready(equation: JaxprEqn) -> bool:
-        if is_ready := missing.isdisjoint(read_by([equation])):
-            missing.difference_update(equation.outvars)
-            ordered.append(equation)
-        return is_ready
-
-    for equation in equations:
-        if emit_if_ready(equation):
-            waiting = [earlier for earlier in waiting if not emit_if_ready(earlier)]
-        else:
-            waiting.append(equation)
-    assert not waiting
-    return ordered
+def kind_of(equation: JaxprEqn) -> str:
+    """Its primitive's name, or that of another with the same meaning."""
+    name = equation.primitive.name
+    if name == "dot_general" and not equation.params["dimension_numbers"][0][0]:
+        return "mul"  # As `einsum` spells it.
+    return "custom_jvp" if _compat.is_custom_jvp(equation) else name
 
 
-class Forward(NamedTuple):
-    """A swap that could be made, and whose backward pass the program may hold too."""
+def size(atom: Any) -> Any:
+    return getattr(atom.aval, "size", 0)
 
-    stand_in: JaxprEqn  # Only its first result's derivative is looked for.
-    equations: Sequence[JaxprEqn]  # Those that it covers.
-    name: str | None = None  # For `explain`, if not that of the first equation.
-    intermediates: Sequence[Var] = ()  # Those that only the backward pass may need.
+
+def is_float(atom: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
 
 class Graph:
     def __init__(
         self, equations: Sequence[JaxprEqn], results: Sequence[Any], context: Context
     ) -> None:
-        self.context = context
+        self.equations, self.context = equations, context
         self.results = {atom for atom in results if isinstance(atom, Var)}
-        self.producers = {v: equation for equation in equations for v in equation.outvars}
+        self.named: dict[Var, Any] = {}  # The first round's swaps, by their first results.
+        self.live = set(map(id, live(equations, results)))
+        self.backward = {id(e) for e in equations if "transpose" in _compat.transformations(e)}
         self._positions = {id(equation): i for i, equation in enumerate(equations)}
-        self.readers: dict[Var, list[JaxprEqn]] = {}
+        self._producers = {v: equation for equation in equations for v in equation.outvars}
+        self._readers: dict[Var, list[JaxprEqn]] = {}
+        self._constants: dict[Var, np.ndarray] = {}
         for equation in equations:
-            for variable in read_by([equation]):
-                self.readers.setdefault(variable, []).append(equation)
+            for variable in dict.fromkeys(read_by([equation])):
+                self._readers.setdefault(variable, []).append(equation)
+            self._fold(equation)
+
+    def _fold(self, equation: JaxprEqn) -> None:
+        if (fold := _FOLDS.get(equation.primitive.name)) is not None:
+            values = list(map(self.constant, equation.invars))
+            dtype = getattr(equation.outvars[0].aval, "dtype", None)
+            if isinstance(dtype, np.dtype) and all(value is not None for value in values):
+                with np.errstate(all="ignore"):
+                    self._constants[equation.outvars[0]] = np.asarray(fold(*values)).astype(dtype)
+
+    def constant(self, atom: Any) -> np.ndarray | None:
+        """The one real value of all its entries, if that is known."""
+        if not isinstance(atom, Literal):
+            return self._constants.get(atom)
+        aval: Any = atom.aval
+        is_number = not aval.shape and isinstance(aval.dtype, np.dtype) and aval.dtype.kind != "c"
+        return np.asarray(atom.val).astype(aval.dtype) if is_number else None
 
     def position(self, equation: JaxprEqn) -> int:
         return self._positions[id(equation)]
 
-    def sole_reader(self, variable: Var) -> JaxprEqn | None:
-        """The equation that reads a variable, if nothing else needs it."""
-        readers = self.readers.get(variable, [])
-        return readers[0] if len(readers) == 1 and variable not in self.results else None
+    def producer(self, atom: Any) -> JaxprEqn | None:
+        return None if isinstance(atom, Literal) else self._producers.get(atom)
 
-    def between(self, operands: Sequence[Any], result: Var) -> list[JaxprEqn]:
-        """The equations that compute `result` if the operands are given."""
+    def readers(self, atom: Any) -> Sequence[JaxprEqn]:
+        return () if isinstance(atom, Literal) else self._readers.get(atom, ())
+
+    def name(self, equation: JaxprEqn) -> str | None:
+        """That of the operator that ends in it, if the first round has found one."""
+        swap = self.named.get(equation.outvars[0]) if equation.outvars else None
+        return None if swap is None else swap.name
+
+    def computes(self, equation: JaxprEqn) -> bool:
+        """Whether it does arithmetic on data, unlike a move or the making of a mask."""
+        if equation.primitive.name in MOVES:
+            return False
+        return any(is_float(y) and y not in self._constants for y in equation.outvars)
+
+    def serves_backward(self, equation: JaxprEqn) -> bool:
+        """Whether it is part of a backward pass, or looks like one's residual."""
+        readers = [reader for y in equation.outvars for reader in self.readers(y)]
+        is_residual = bool(readers) and self.backward.issuperset(map(id, readers))
+        return is_residual or id(equation) in self.backward
+
+    def between(self, operands: Iterable[Any], results: Iterable[Var]) -> list[JaxprEqn]:
+        """The equations that compute the results if the operands are given."""
         found: dict[int, JaxprEqn] = {}
-        waiting, seen = [result], {atom for atom in operands if isinstance(atom, Var)}
+        waiting, seen = list(results), {atom for atom in operands if isinstance(atom, Var)}
         while waiting:
-            if (variable := waiting.pop()) not in seen and variable in self.producers:
+            if (variable := waiting.pop()) not in seen and (equation := self.producer(variable)):
                 seen.add(variable)
-                found[id(self.producers[variable])] = self.producers[variable]
-                waiting += read_by([self.producers[variable]])
+                found[id(equation)] = equation
+                waiting += read_by([equation])
         return sorted(found.values(), key=self.position)
 
-    def needs(self, variables: Iterable[Var], given: Collection[Var], kept: Iterable[Any]) -> bool:
-        """Whether the results, the effects or `kept` need any of them, once some are `given`."""
-        wanted = self.results | {atom for atom in kept if isinstance(atom, Var)}
-        waiting, seen = list(variables), set(given)
-        while waiting:
-            if (variable := waiting.pop()) not in seen:
-                seen.add(variable)
-                readers = self.readers.get(variable, [])
-                if variable in wanted or any(map(_compat.has_effects, readers)):
-                    return True
-                waiting += [y for reader in readers for y in reader.outvars]
-        return False
+    def ways_from(self, start: JaxprEqn, reach: int) -> Iterator[Way]:
+        """The shortest way to each equation near `start`, through those that shrink no array.
 
-    def is_broadcast(self, atom: Any) -> bool:
-        """Whether it repeats a smaller array, and to more than a few values."""
-        producer = self.producers.get(atom) if isinstance(atom, Var) else None
-        if producer is None or producer.primitive is not primitives.broadcast_in_dim_p:
-            return False
-        source: Any = producer.invars[0]
-        return known_less(source.aval.size, atom.aval.size) and known_less(
-            FEW_VALUES, atom.aval.size
+        `reach` limits the steps that are no moves. No way leads from a forward pass to a backward.
+        """
+        waiting: list[tuple[Way, int]] = [((start,), 0)]
+        seen, is_backward = set[int](), id(start) in self.backward
+        for way, steps in waiting:
+            yield way
+            if len(way) > 1 and not _goes_on(way):
+                continue
+            # Where a norm's factor multiplies both its data and its mean, the data comes first.
+            y = way[-1].outvars[0]
+            for reader in sorted(self.readers(y), key=lambda reader: not _grows(y, reader)):
+                more = steps + (reader.primitive.name not in MOVES)
+                if more <= reach and id(reader) not in seen and reader.outvars:
+                    seen.add(id(reader))
+                    if is_backward or id(reader) not in self.backward:
+                        waiting.append(((*way, reader), more))
+
+    def before(self, atom: Any, reach: int) -> Iterator[JaxprEqn]:
+        """The equations that lead to it within `reach` steps besides moves, up to any product."""
+        if (equation := self.producer(atom)) is not None:
+            yield equation
+            reach -= equation.primitive.name not in MOVES
+            if reach >= 0 and kind_of(equation) not in _ENDS_A_WAY:
+                for operand in equation.invars[:3]:
+                    yield from self.before(operand, reach)
+
+    def source(self, atom: Any, kinds: str, reach: int) -> JaxprEqn | None:
+        """The first of those that is one of these primitives."""
+        return next(
+            (e for e in self.before(atom, reach) if e.primitive.name in kinds.split()), None
         )
 
-    def constant(self, atom: Any) -> Any:
-        """The value of a literal, also after the casts that `shard_map` adds; or else None."""
-        if isinstance(atom, Literal):
-            return atom.val
-        cast = self.producers.get(atom)
-        casts = ("convert_element_type", *_compat.CASTS_TO_VARYING)
-        if cast is None or cast.primitive.name not in casts or atom.aval.shape:
-            return None
-        value = self.constant(cast.invars[0])
-        return None if value is None else np.asarray(value).astype(atom.aval.dtype)
+    def is_outer(self, atom: Any, reach: int = 6) -> bool:
+        """Whether it is large, and is computed entry by entry from far smaller arrays."""
+        equation, is_large = self.producer(atom), known_less(_CACHED_VALUES, size(atom))
+        if equation is None or kind_of(equation) not in _ENTRYWISE or not is_large or reach == 0:
+            return False
+        large = (x for x in equation.invars if known_less(size(atom), 8 * size(x)))
+        return all(self.is_outer(x, reach - 1) for x in large)
 
 
-def is_supported(aval: Any) -> bool:
-    dtype = getattr(aval, "dtype", None)
-    # float64 from a local `enable_x64` block would be narrowed here, outside that block.
-    return dtype in _FLOATS and dtype == jax.dtypes.canonicalize_dtype(dtype)
+def _grows(atom: Any, reader: JaxprEqn) -> bool:
+    return any(known_less(size(atom), size(y)) for y in reader.outvars)
 
 
-def is_plain(*atoms: Any) -> bool:
-    """Whether equations on these may be merged. In half precision, each one's result is rounded."""
-    return all(
-        aval.dtype == np.float32
-        and is_static(*aval.shape)
-        and not is_empty(aval.shape)
-        and not aval.sharding.mesh.explicit_axes
-        and not is_reduced(aval)
-        for aval in (atom.aval for atom in atoms)
-    )
+def _goes_on(way: Way) -> bool:
+    name, before, after = kind_of(way[-1]), way[-2].outvars[0], way[-1].outvars[0]
+    if name in _ENDS_A_WAY or (len(way[-1].outvars) > 1 and not _compat.is_custom_jvp(way[-1])):
+        return False
+    return name == "slice" or not known_less(size(after), size(before))

@@ -6,9 +6,9 @@ Calls with their own derivative rules, and kernels such as Pallas's, are deliber
 import functools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax import Array
@@ -17,10 +17,12 @@ from jax.extend.source_info_util import new_source_info
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import activations, donations, fusions, rules, spelled
-from jaxact._accelerate.context import KEEPS_JAX_RULE, Context, Refusal
-from jaxact._accelerate.gradients import pullbacks
-from jaxact._accelerate.graph import Forward, Graph, live
+from jaxact._accelerate import calls
+from jaxact._accelerate.context import Context, Refusal, current_report
+from jaxact._accelerate.graph import Graph
+from jaxact._accelerate.misses import Miss, Misses, name_of
+from jaxact._accelerate.replacing import replaced
+from jaxact._accelerate.selection import select
 from jaxact._accelerate.stand_in import StandIn
 from jaxact._checkpoint import checkpoint_policy, saved_products
 
@@ -33,153 +35,105 @@ _NOT_ENTERED = (
 )
 
 
-def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], context: Context) -> list[Array]:
-    """The results of a jaxpr without arguments, computed with jaxact's operators."""
-    return jax.core.eval_jaxpr(_mark(jaxpr, context), consts)
-
-
-def _mark(jaxpr: Jaxpr, context: Context) -> Jaxpr:
+def mark(jaxpr: Jaxpr, context: Context, misses: Misses) -> Jaxpr:
     """`jaxpr` with stand-ins; the very same object if it needs none."""
-    results, alone = jaxpr.outvars, partial(_alone, context)
-    equations = live(pullbacks.with_stand_ins(jaxpr, context, _forwards), results)
-    equations = spelled.with_stand_ins(equations, results, context)
-    _report_derivatives(equations, context)
-
-    replacements: dict[int, list[JaxprEqn]] = {}
-    graph = Graph(equations, results, context)
-    for fusion in fusions.find(equations, graph, rules.FINDERS):
-        replacements.update({id(equation): [] for equation in fusion.equations})
-        replacements[id(fusion.place)] = [rules.fused(fusion, alone)]
-    fused = [new for old in equations for new in replacements.get(id(old), [old])]
-    marked = [
-        equation if rules.is_left_to_fuse(equation, graph) else alone(equation)
-        for equation in donations.guarded(fused, jaxpr.eqns)
-    ]
-    changed = any(map(operator.is_not, marked, live(jaxpr.eqns, results)))
-    return jaxpr.replace(eqns=marked) if changed else jaxpr
+    # A call that is all there is stays one, and so runs as one outside `jit`.
+    flat = calls.opened(jaxpr.eqns, context) if len(jaxpr.eqns) > 1 else jaxpr.eqns
+    graph = Graph(flat, jaxpr.outvars, context)
+    before = [equation for equation in flat if id(equation) in graph.live]
+    equations = replaced(graph, select(graph, misses.own), misses.own)
+    marked = [_entered(equation, graph, misses) for equation in equations]
+    is_same = len(marked) == len(before) and all(map(operator.is_, marked, before))
+    return jaxpr if is_same else jaxpr.replace(eqns=marked)
 
 
-def _forwards(equations: Sequence[JaxprEqn], graph: Graph) -> Iterator[Forward]:
-    """All swaps whose gradients might be in the program. They overlap; larger ones come first."""
-    yield from spelled.forwards(equations, graph)
-    quiet = graph.context._replace(report=None)
-    for equation in equations:
-        for fusion in fusions.starting_at(equation, graph, rules.FINDERS):
-            stand_in = rules.fused(fusion, partial(_alone, graph.context))
-            yield Forward(stand_in, fusion.equations)
-    for equation in equations:
-        rule = rules.rule_for(equation, quiet)
-        # JAX has no gradient for the general reduction.
-        if rule is None or equation.primitive is primitives.reduce_window_p:
-            continue
-        if rules.is_left_to_fuse(equation, graph):
-            continue
-        if _compat.call_name(equation) is None or activations.is_jax_nn(equation):
-            yield Forward(_alone(graph.context, equation), [equation])
-
-
-def _report_derivatives(equations: Sequence[JaxprEqn], context: Context) -> None:
-    """Of the swaps whose value alone would look, in `explain`, as if all were well."""
-    if context.report is None:
-        return
-    for equation in equations:
-        if context.at(equation).order == 0:
-            continue
-        family = activations.family_of(equation)
-        if isinstance(equation.primitive, spelled.Spelled):
-            context.leave(equation, KEEPS_JAX_RULE, equation.primitive.pattern.name)
-        elif family is not None and not context.objection(family, equation):
-            context.leave(equation, KEEPS_JAX_RULE)
-
-
-def _alone(context: Context, equation: JaxprEqn) -> JaxprEqn:
-    """An equation's stand-in, if it or a jaxpr in it may change; otherwise the equation."""
-    if isinstance(equation.primitive, StandIn):
+def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
+    """A stand-in for an equation, if a jaxpr in it may change; otherwise the equation."""
+    context = graph.context
+    if isinstance(equation.primitive, StandIn) or not any(_compat.inner_jaxprs(equation)):
         return equation
     if context.serve_closure is not None and (served := context.serve_closure(equation)):
         return served
-    rule, inner = rules.rule_for(equation, context), context.at(equation)
-    bodies = _bodies(equation, context)
-    if _compat.kind(equation) == "RematTraced":
-        saved = saved_products(_compat.parameters(equation)["policy"])
-        inner = inner.refusing(Refusal(family, _NOT_SAVED) for family in saved)
-    is_map = _compat.kind(equation) == "shard_map"
+    if calls.is_jaxacts(equation) or graph.name(equation):
+        return equation
+    kind, parameters, inner = (
+        _compat.kind(equation),
+        _compat.parameters(equation),
+        context.at(equation),
+    )
+    if kind not in _compat.BODY_PARAMETERS or context.objection(None, equation):
+        _report_closed(equation, context, misses)
+        return equation
+    if kind == "RematTraced":
+        saved = saved_products(parameters["policy"])
+        inner = inner.refusing([Refusal(family, _NOT_SAVED) for family in saved])
+    bodies = {key: parameters[key] for key in _compat.BODY_PARAMETERS[kind]}
+    if kind != "shard_map":
+        held = [_marked(body, inner) for body in jax.tree.leaves(bodies)]
+        misses.inner.update(dict.fromkeys((body.misses for body in held), equation))
+        if all(body.run is None for body in held):
+            return equation
 
     def run(*operands: Array) -> Sequence[Array]:
-        if rule is not None and (results := rules.try_rule(rule, equation, context, operands)):
-            return results
-        changes = {
-            key: (_marked_later(equation, inner) if is_map else _retrace(body, inner))
-            for key, body in bodies.items()
-        }
+        changes: dict[str, Any]
+        if kind == "shard_map":
+            changes = {"jaxpr": _marked_later(equation, inner, misses)}
+        else:
+            changes = jax.tree.map(partial(_retraced, context=inner), bodies)
         if equation.primitive is primitives.remat_p:
             changes["policy"] = checkpoint_policy(equation.params["policy"])
         return _compat.bind_again(equation, operands, changes)
 
-    if rule is None and not bodies:
-        _report_closed(equation, context)
-    held = (body for value in bodies.values() for body in _as_tuple(value))
-    if rule is None and not any(is_map or _swapped(body, inner) for body in held):
-        return equation
     return StandIn(equation, run).equation(equation.invars, equation.outvars)
 
 
-def _bodies(equation: JaxprEqn, context: Context) -> dict[str, Any]:
-    """The parameters that hold the jaxprs to enter."""
-    keys = _compat.BODY_PARAMETERS.get(_compat.kind(equation), ())
-    family = activations.family_of(equation) if keys else None
-    if context.objection(family, equation) and (family is None or activations.is_jax_nn(equation)):
-        return {}
-    return {key: _compat.parameters(equation)[key] for key in keys}
-
-
-def _report_closed(equation: JaxprEqn, context: Context) -> None:
-    if context.report is None or activations.is_jax_nn(equation):
+def _report_closed(equation: JaxprEqn, context: Context, misses: Misses) -> None:
+    if current_report() is None:  # Only `explain` needs to know.
         return
-    quiet = context._replace(report=None, order=0, is_backward=False)
-    if any(_mark(body, quiet) is not body for body in _compat.inner_jaxprs(equation)):
+    plain = Context(context.refusals)
+    if any(mark(body, plain, Misses()) is not body for body in _compat.inner_jaxprs(equation)):
         reason = context.objection(None, equation) or _NOT_ENTERED.format(_compat.kind(equation))
-        context.leave(equation, reason)
+        misses.own.append(Miss(name_of(equation), equation, reason))
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
+class _Marked(NamedTuple):
+    run: Wrapped | None  # It evaluates a body with its swaps, if that has any.
+    misses: Misses
 
 
 @functools.lru_cache(maxsize=64)
-def _swapped_bodies(context: Context) -> weakref.WeakKeyDictionary[_Body, Wrapped | None]:
+def _marked_bodies(
+    context: Context, is_explained: bool
+) -> weakref.WeakKeyDictionary[_Body, _Marked]:
     """Reusing a body's function lets JAX reuse its trace, and so a jitted body's executable."""
     return weakref.WeakKeyDictionary()
 
 
-def _swapped(body: _Body, context: Context) -> Wrapped | None:
-    """The function that evaluates a body with swaps, or None if it has none."""
-    known = _swapped_bodies(context)
+def _marked(body: _Body, context: Context) -> _Marked:
+    known = _marked_bodies(context, current_report() is not None)
     if body not in known:
-        jaxpr = _compat.open_jaxpr(body)
+        jaxpr, misses = _compat.open_jaxpr(body), Misses()
         consts = body.consts if isinstance(body, ClosedJaxpr) else ()
-        marked = _mark(jaxpr, context)
-        run = partial(jax.core.eval_jaxpr, marked, consts)
-        known[body] = None if marked is jaxpr else jax.jit(run)
+        marked = mark(jaxpr, context, misses)
+        run = None if marked is jaxpr else jax.jit(partial(jax.core.eval_jaxpr, marked, consts))
+        known[body] = _Marked(run, misses)
     return known[body]
 
 
-def _retrace(body: Any, context: Context) -> Any:
-    """A jaxpr, open or closed as `body` is, with the swaps made; or a tuple of them."""
-    if isinstance(body, tuple):
-        return tuple(_retrace(branch, context) for branch in body)
-    if (run := _swapped(body, context)) is None:
+def _retraced(body: Any, context: Context) -> Any:
+    """A jaxpr, open or closed as `body` is, with the swaps made."""
+    if (run := _marked(body, context).run) is None:
         return body
     jaxpr = run.trace(*(variable.aval for variable in body.invars)).jaxpr
     return jaxpr if isinstance(body, ClosedJaxpr) else _compat.open_jaxpr(jaxpr)
 
 
-def _marked_later(shard_map: JaxprEqn, context: Context) -> Jaxpr:
+def _marked_later(shard_map: JaxprEqn, context: Context, misses: Misses) -> Jaxpr:
     """Its body, to be marked while it is evaluated. Only then are the mesh's axes bound."""
     body = shard_map.params["jaxpr"]
 
     def run(*operands: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(_mark(body, context), (), *operands)
+        return jax.core.eval_jaxpr(mark(body, context, misses), (), *operands)
 
     if not body.eqns:
         return body

@@ -22,10 +22,10 @@ class StandIn(Primitive):
         super().__init__("swapped")
         self._place, self._run, self._chosen = place, run, chosen_at(place)
 
-    def bind(self, *operands: Any, **options: object) -> Sequence[Any]:
+    def bind(self, *operands: Any) -> Sequence[Any]:
         setting = current_setting()
         with use_setting(setting._replace(implementation=self._chosen or setting.implementation)):
-            return self._run(*operands, **options)
+            return self._run(*operands)
 
     def equation(self, operands: Sequence[Any], results: Sequence[Var]) -> JaxprEqn:
         return self._place.replace(

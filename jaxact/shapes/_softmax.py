@@ -37,7 +37,7 @@ def _per_row(x: Abstract, axes: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(x.axes[axis] for axis in other_axes(len(x.axes), axes))
 
 
-def logsumexp(name: str, x: Abstract, *, axes: Sequence[int]) -> list[Abstract]:
+def logsumexp(name: str, x: Abstract, *, axes: Sequence[int], **_: object) -> list[Abstract]:
     """The result, and each row's `rest`."""
     expect_kind(name, np.floating, x=x)
     kept = _per_row(x, axes)

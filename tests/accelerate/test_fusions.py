@@ -54,7 +54,11 @@ EPILOGUES = {
     "norm": (lambda x, k, v: jax.nn.silu((conv(x, k) - v) / (v * v + 1) + v), ["conv+++ silu"]),
     "scalars": (lambda x, k, v: jnp.tanh(conv(x, k) * 0.1 - 1), ["conv+++ tanh"]),
     "gelu": (lambda x, k, v: jax.nn.gelu(conv(x, k)), ["conv gelu_approximate"]),
-    "erf gelu": (lambda x, k, v: jax.nn.gelu(x @ k[0, 0] + v, False), ["dense+ gelu"]),
+    "erf gelu": (lambda x, k, v: jax.nn.gelu(conv(x, k) + v, False), ["conv+ gelu"]),
+    "padding of its own": (
+        lambda x, k, v: jax.nn.relu(conv(jnp.pad(x, [(0, 0), (0, 1), (2, 1), (0, 0)]), k) + v),
+        ["conv+ relu"],
+    ),
     "channels-first": (
         lambda x, k, v: jax.nn.relu6(lax.conv(x, k.T, (1, 1), "SAME") + v[:, None, None]),
         ["conv+ relu6"],
@@ -65,7 +69,7 @@ EPILOGUES = {
     ),
     "a bias along another axis": (lambda x, k, v: conv(x, k) + v[:, None], ["conv"]),
     "a residual": (lambda x, k, v: jax.nn.relu(conv(x, k) + v + x), ["conv+", "relu"]),
-    "the product is subtracted": (lambda x, k, v: v - conv(x, k), ["conv"]),
+    "the product is subtracted": (lambda x, k, v: v - conv(x, k), ["conv+++"]),
     "the product divides": (lambda x, k, v: v / (conv(x, k) + 100), ["conv+"]),
     "a factor after the shift": (lambda x, k, v: (conv(x, k) * v + v) * v, ["conv+++"]),
     "the sum is needed too": (reused, ["conv+", "relu"]),
@@ -73,8 +77,7 @@ EPILOGUES = {
         lambda x, k, v: jax.nn.leaky_relu(conv(x, k) + v, 0.2),
         ["conv+", "leaky_relu"],
     ),
-    "a product without an activation": (lambda x, k, v: x @ k[0, 0] + v, []),
-    "a transposed matrix": (lambda x, k, v: jnp.tanh(jnp.inner(x, k[0, 0])), ["tanh"]),
+    "a small product": (lambda x, k, v: jnp.tanh(x @ k[0, 0] + v), ["tanh"]),
 }
 
 
@@ -87,7 +90,7 @@ def test_epilogues(name):
 
 PRODUCTS = {
     "btd,dn->btn": ["dense"],
-    "nd,btd->btn": ["dense"],
+    "nd,btd->btn": ["dense_data_grad"],
     "btd,dhk->bthk": ["dense"],
     "bthk,knh->btn": ["dense"],
     "btd,btn->dn": [],
@@ -105,13 +108,36 @@ def test_large_products(subscripts):
     assert_same(fn, *arrays)
 
 
+LAYERS = {
+    "x @ w": (lambda x, w, b: x @ w + b, "dense+"),
+    "x @ w.T": (lambda x, w, b: x @ w.T + b, "dense_data_grad+"),
+    "w @ x": (lambda x, w, b: jax.vmap(jax.vmap(lambda x: w @ x + b))(x), "dense_data_grad+"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_takes_its_activation_with_weights_in_either_layout(name):
+    layer, call = LAYERS[name]
+    shapes = (2, 160, 128), (128, 128), (128,)
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) / 4 for shape in shapes]
+    assert calls(layer, *arrays) == []
+    assert calls(lambda *a: jax.nn.silu(layer(*a)), *arrays) == [f"{call} silu"]
+    assert_same(lambda *a: jax.nn.silu(layer(*a)), *arrays)
+
+
+def test_zeros_around_the_data_become_the_convolution_s_padding():
+    assert "pad[" not in str(
+        jax.make_jaxpr(accelerate(EPILOGUES["padding of its own"][0]))(X, KERNEL, VECTOR)
+    )
+
+
 def test_a_large_product_takes_its_bias():
     x, matrix = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 512, 256), (256, 256)])
     assert calls(lambda x, matrix: x @ matrix + matrix[0], x, matrix) == ["dense+"]
 
 
-@pytest.mark.parametrize("name", sorted(set(REPLACEMENTS) - {"leaky_relu", "elu", "celu"}))
-def test_every_activation_without_a_parameter_joins_a_convolution(name):
+@pytest.mark.parametrize("name", sorted(set(REPLACEMENTS) - {"gelu"}))
+def test_every_activation_joins_a_convolution(name):
     (call,) = calls(lambda x, k: getattr(jax.nn, name)(conv(x, k)), X, KERNEL)
     assert call == f"conv {REPLACEMENTS[name].__name__}"
 

@@ -1,6 +1,8 @@
 """Gradients that are taken inside the function that `accelerate` wraps."""
 
+import cProfile
 import functools
+import pstats
 import runpy
 from collections import Counter
 from functools import partial
@@ -159,7 +161,7 @@ def test_gradient_convolutions_without_their_forward_pass(data):
     rank, groups = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 3))
     spatial, first = "HW"[:rank], data.draw(st.booleans())
     layout = f"NC{spatial}" if first else f"N{spatial}C"
-    inputs, outputs = (groups * data.draw(st.integers(1, 2)) for _ in range(2))
+    inputs, outputs = (groups * data.draw(st.integers(2, 3)) for _ in range(2))
     size, steps = each_axis(7, 9), each_axis(1, 3)
     stride, spread = (steps, None) if data.draw(st.booleans()) else ((1,) * rank, steps)
     layer = partial(
@@ -224,6 +226,47 @@ def test_explain_says_where_jax_s_rule_stays(fn, derivative):
     assert "keeps JAX's rule" in str(explanation)
     assert not jaxact.explain(derivative(accelerate(fn)), x).left
     assert_same(derivative(fn), x)
+
+
+def recurrent(w, x):
+    return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), x[0], x)[0].sum()
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_a_gradient_that_loses_a_swap_warns_once(wrap):
+    fast = accelerate(wrap(jax.grad(recurrent)))
+    with pytest.warns(UserWarning, match=r"cannot swap tanh.*test_inner_gradients.py") as caught:
+        for length in 3, 3, 5:
+            jax.eval_shape(fast, normal(4, 4), normal(length, 4))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_where_nothing_is_lost():
+    def with_frozen_features(w, x):
+        return jnp.tanh(jnp.tanh(lax.stop_gradient(x)) @ w).sum()
+
+    def twice(w, x):
+        return sum((jax.nn.softmax(x @ w) * x**n).sum() for n in (1, 2))
+
+    outside = jax.grad(accelerate(recurrent))
+    for fn in outside, *(accelerate(jax.grad(f)) for f in (with_frozen_features, twice)):
+        assert operators(fn, normal(4, 4), normal(3, 4))
+
+
+def test_the_work_grows_in_step_with_the_layers():
+    def calls(layers):
+        def loss(w, x):
+            for _ in range(layers):
+                x += jnp.tanh(jax.nn.standardize(x) @ w)
+            return x.sum()
+
+        profile = cProfile.Profile()
+        profile.runcall(jax.eval_shape, accelerate(jax.grad(loss)), normal(4, 4), normal(3, 4))
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # Fills the caches.
+    assert calls(60) < 4.4 * calls(15)
 
 
 def test_weights_that_are_read_elsewhere_keep_their_gradient():

@@ -226,8 +226,6 @@ def test_outputs_gradients_and_state(library, architecture, transform):
         actual = train(run, params)
     chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-5)
     program, swaps = str(jax.make_jaxpr(other)(params, BATCHES)), SWAPS[architecture]
-    if library is in_equinox:  # It transposes a window's sum before it divides.
-        swaps = {name.replace("avg_pool", "sum_pool") for name in swaps}
     assert all(re.search(rf"jaxact_{name}\[|activation={name}\b", program) for name in swaps)
     assert "conv_general_dilated" not in program and "reduce_window" not in program
 

@@ -1,5 +1,6 @@
 """What the caller or the platform rules out in `accelerate`, and what `explain` says was left."""
 
+import inspect
 import pickle
 import re
 from functools import partial
@@ -189,7 +190,7 @@ with_own_rule.defvjp(lambda x: (jnp.tanh(x), None), lambda _, dy: (dy,))
 
 @jax.custom_jvp
 def silu(x):
-    return 2 * x
+    return x * jax.nn.sigmoid(x)
 
 
 silu.defjvps(lambda tangent, *_: 2 * tangent)
@@ -214,9 +215,9 @@ LEFT = {
         lambda x: lax.custom_linear_solve(depthwise, x, lambda _, b: b),
         "does not enter",
     ),
-    "silu": (lambda x: silu(x), "not that of jax.nn"),
-    "tanh": (lambda x: jnp.tanh(x * 1j), "only float16"),
-    "reduce_window_max": (
+    "silu": (lambda x: silu(x), "does not enter"),
+    "activation": (lambda x: jnp.tanh(x * 1j), "only real"),
+    "reduce_window": (
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,) * 4, (1,) * 4, "VALID"),
         "span 4 axes",
     ),
@@ -242,8 +243,68 @@ def test_explain_lists_what_was_left_and_why(operator):
     assert pickle.loads(pickle.dumps(explanation)).left == explanation.left
 
 
+def capped(x):
+    scores = jnp.tanh(x @ x.mT)  # Stops here.
+    return jax.nn.softmax(scores) @ x
+
+
+def with_dropout(x):
+    weights = jax.nn.softmax(x @ x.mT)
+    is_kept = jax.random.bernoulli(jax.random.key(0), 0.9, weights.shape)
+    weights = jnp.where(is_kept, weights, 0)  # Stops here.
+    return weights @ x
+
+
+def unbiased(x):
+    centered = x - x.mean(-1, keepdims=True)
+    variance = (centered**2).sum(-1, keepdims=True) / 3  # Stops here.
+    return centered * lax.rsqrt(variance + 1e-5)
+
+
+def eps_outside(x):
+    deviation = x.std(-1, keepdims=True) + 1e-5  # Stops here.
+    return (x - x.mean(-1, keepdims=True)) / deviation
+
+
+def unshifted(x):
+    weights = jnp.exp(jnp.sin(x))  # Stops here.
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "fn, operator, stop",
+    [
+        (capped, "dot_product_attention", "tanh"),
+        (with_dropout, "dot_product_attention", "select_n"),
+        (unbiased, "norm", "div"),
+        (eps_outside, "norm", "add"),
+        (unshifted, "softmax", "sin"),
+    ],
+)
+def test_a_near_miss_names_the_operation_that_stopped_it_and_its_line(fn, operator, stop):
+    lines, first = inspect.getsourcelines(fn)
+    (line,) = (first + i for i, text in enumerate(lines) if "Stops here" in text)
+    (left,) = explain(accelerate(fn), X).left
+    assert left.operator == operator and left.reason.startswith(f"stopped at `{stop}`")
+    assert f"test_only_and_skip.py:{line}:" in left.source
+
+
+@pytest.mark.parametrize(
+    "shapes, dtype, reason",
+    [
+        ([(4, 512, 512)] * 2, np.float32, "batch"),
+        ([(512, 512)] * 2, jnp.bfloat16, "only in float32"),
+        ([(8, 8)] * 2, np.float32, "too small"),
+    ],
+)
+def test_a_product_that_is_no_dense_layer_is_reported(shapes, dtype, reason):
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    (left,) = explain(accelerate(lambda x, w: jax.nn.gelu(x @ w)), *arrays).left
+    assert left.operator == "dot_general" and reason in left.reason
+
+
 def test_nothing_is_left_of_an_ordinary_model():
-    explanation = explain(accelerate(model), X)
+    explanation = explain(accelerate(lambda x: nn.max_pool(jax.nn.gelu(depthwise(x)), (2, 2))), X)
     assert not explanation.left and "left to JAX" not in str(explanation)
 
 

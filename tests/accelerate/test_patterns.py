@@ -82,6 +82,27 @@ def attend(q, k, v, scores=lambda s: s, weights=lambda p: p, axis=-1, spec="bhts
     return jnp.einsum(spec, weights(jax.nn.softmax(s, axis)), v)
 
 
+def zeroed(hide, change):
+    def fn(q, k, v):
+        mask = jnp.asarray(HOLED)
+        return attend(q, k, v, lambda s: hide(mask, s, -1e9), lambda p: change(p, mask))
+
+    return fn
+
+
+def folded_norm(shift, axis=-1):
+    def fn(x, y, _):
+        mean, inv = x.mean(axis, keepdims=True), lax.rsqrt(x.var(axis, keepdims=True) + 1e-3)
+        inv *= y[0, 0, 0]
+        return x * inv + shift(y[1, 0, 0], mean, inv)
+
+    return fn
+
+
+def mean_square(x):
+    return (x**2.0).mean(-1, keepdims=True) + 1e-3
+
+
 def with_weights(q, k, v):
     p = jax.nn.softmax(q @ k.mT)
     return p @ v, p
@@ -138,6 +159,17 @@ CASES = {
         lambda x, y, _: (e := jnp.exp(x - y.max(-1, keepdims=True))) / e.sum(-1, keepdims=True),
         [],
     ),
+    "gelu in another order": (
+        lambda x, *_: 0.5 * x * (jnp.tanh((x * x * x * 0.044715 + x) * (2 / np.pi) ** 0.5) + 1),
+        ["gelu"],
+    ),
+    "gelu by erf": (lambda x, *_: x * 0.5 * (1 + lax.erf(x / np.sqrt(2))), ["gelu"]),
+    "silu by hand": (lambda x, y, _: jax.nn.sigmoid(z := x * y) * z, ["silu"]),
+    "a sigmoid of other data": (lambda x, y, _: jax.nn.sigmoid(x * y) * x, ["sigmoid"]),
+    "logsumexp by hand": (
+        lambda x, *_: x.max(1) + jnp.log(jnp.exp(x - x.max(1, keepdims=True)).sum(1)),
+        ["logsumexp"],
+    ),
     "gelu of a transpose": (lambda x, *_: jax.nn.gelu(x.T), ["gelu"]),
     "logsumexp": (of_x(jax.nn.logsumexp), ["logsumexp"]),
     "logsumexp with its axes": (of_x(jax.nn.logsumexp, axis=1, keepdims=True), ["logsumexp"]),
@@ -190,6 +222,22 @@ CASES = {
     "of vectors": (lambda x, *_: equinox_batch_norm(x[0, 0]), BATCH_NORM),
     "standardize": (of_x(jax.nn.standardize), ["layer_norm"]),
     "norm by hand": (norm, ["layer_norm"]),
+    "its mean is in its bias": (folded_norm(lambda b, mean, inv: b - mean * inv), ["layer_norm"]),
+    "negated first": (folded_norm(lambda b, mean, inv: -mean * inv + b, (0, 1, 2)), BATCH_NORM),
+    "with the wrong sign": (folded_norm(lambda b, mean, inv: b + mean * inv), []),
+    "with another factor": (folded_norm(lambda b, mean, inv: b - mean * inv * b), []),
+    "its scale comes first": (
+        lambda x, y, _: (x * y[0, 0, 0]) * lax.rsqrt(mean_square(x)),
+        ["rms_norm"],
+    ),
+    "a power for its root": (lambda x, y, _: 2 * mean_square(x) ** -0.5 * x / 3, ["rms_norm"]),
+    "another power": (lambda x, *_: x * mean_square(x) ** -0.25, []),
+    "its root multiplies": (lambda x, *_: x * jnp.sqrt(mean_square(x)), []),
+    "its root divides other data": (lambda x, y, _: y / jnp.sqrt(mean_square(x)), []),
+    "a norm of means": (
+        lambda x, *_: jax.nn.standardize(x.mean(1)),
+        ["layer_norm"],
+    ),
     "a residual after it": (lambda x, y, _: jax.nn.standardize(x) + y, ["layer_norm"]),
     "its variance is unbiased": (partial(norm, ddof=1), []),
     "its variance has another axis": (partial(norm, var_axis=2), []),
@@ -239,7 +287,45 @@ CASES = {
     ),
     "one for each head": (
         lambda q, k, v: jax.nn.softmax(q @ k.mT * v[0, :, :1, :1]) @ v,
-        ["softmax"],
+        ATTENTION,
+    ),
+    "one for each key": (partial(attend, scores=lambda s: s * Y[0, 0, 0]), ["softmax"]),
+    "biases around the scale": (partial(attend, scores=lambda s: (s - Y[0]) * 2 + Z), ATTENTION),
+    "scores that are subtracted": (partial(attend, scores=lambda s: Y[0] - s / 3), ATTENTION),
+    "a bias and a scale after the mask": (
+        partial(attend, scores=lambda s: (jnp.where(HOLED, s, -1e9) + 50 * Y[0]) / 2),
+        ATTENTION,
+    ),
+    "two masks with their own fills": (
+        partial(attend, scores=lambda s: jnp.where(HOLED, jnp.where(Y > -1, s, -1e9), LOWEST)),
+        ATTENTION,
+    ),
+    "a scale of either sign after the mask": (
+        partial(attend, scores=lambda s: jnp.where(MASK, s, -1e9) * np.sign(Y[0, :, :1, :1])),
+        ATTENTION,
+    ),
+    "a bias from a product": (
+        lambda q, k, v: attend(q, k, v, scores=lambda s: v[0] @ k[1].mT + s),
+        ATTENTION,
+    ),
+    "a softmax with where": (lambda q, k, v: jax.nn.softmax(q @ k.mT, where=HOLED) @ v, ATTENTION),
+    "with where, a bias and a mask": (
+        lambda q, k, v: jax.nn.softmax(jnp.where(Z > 0, q @ k.mT + Y, -1e9), where=HOLED) @ v,
+        ATTENTION,
+    ),
+    "weights that are zeroed": (zeroed(jnp.where, lambda p, m: jnp.where(m, p, 0)), ATTENTION),
+    "by a product": (zeroed(jnp.where, lambda p, m: p * m), ATTENTION),
+    "after an added mask": (zeroed(lambda m, s, low: s + (1.0 - m) * low, jnp.multiply), ATTENTION),
+    "after a mild one": (zeroed(lambda m, s, _: s + (1.0 - m) * -2, jnp.multiply), ATTENTION),
+    "where the mask holds": (zeroed(jnp.where, lambda p, m: jnp.where(m, 0, p)), ATTENTION),
+    "by another mask": (zeroed(jnp.where, lambda p, m: p * (Y > 0)), ["softmax"]),
+    "for some queries": (
+        zeroed(jnp.where, lambda p, m: jnp.where(Y[..., :1] > 0, p, 0)),
+        ATTENTION,
+    ),
+    "a factor for each head's weights": (
+        partial(attend, weights=lambda p: jnp.einsum("bhts,h->bhts", p, np.arange(4))),
+        ATTENTION,
     ),
     "a mild fill": (partial(attend, scores=lambda s: jnp.where(MASK, s, -3.0)), ["softmax"]),
     "a softmax over the queries": (partial(attend, axis=-2), ["softmax"]),

@@ -241,7 +241,11 @@ def test_a_broadcast_operand_is_not_written_out(name):
     for outside in (lambda fn: fn), gradient:
         got, want = (temporary_bytes(outside(f), *args) for f in (accelerate(fn), fn))
         assert got <= 2 * want + 2**20  # A softmax's kernel does not work in place.
-    assert any("broadcast" in left.reason for left in jaxact.explain(accelerate(fn), *args).left)
+    explanation = jaxact.explain(accelerate(fn), *args)
+    if "activation" in name:  # It is applied before the broadcast.
+        assert [record.shapes for record in explanation] == [((4096,),)]
+    else:
+        assert any("broadcast" in left.reason for left in explanation.left)
 
 
 # An activation that has been differentiated, after a product or a norm.

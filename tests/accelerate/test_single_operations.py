@@ -114,6 +114,7 @@ def with_rule(fn, rule):
         jax.jit(named("soft_sign", lambda x: x / (lax.stop_gradient(jnp.abs(x)) + 1))),
         jax.jit(named("log_softmax", lambda x: x - x.max(-1, keepdims=True))),
         jax.jit(named("glu", lambda x: x + 1)),
+        with_rule(jax.nn.relu, lambda t, y, x: jnp.where(x > 0, 0, t)),
         lambda x: jax.jit(named("mish", lambda x, y: x * y))(x, x),
         with_rule(lambda x: jnp.tanh(x), lambda t, y, x: 7 * t),
     ],
@@ -228,7 +229,8 @@ def test_nothing_to_swap_gives_the_same_program():
 
 
 def test_a_jitted_body_is_traced_once_for_each_implementation():
-    fast = accelerate(jax.jit(lambda x: jnp.tanh(x) + 1))
+    jitted = jax.jit(lambda x: jnp.tanh(x) + 1)
+    fast = accelerate(lambda x: jitted(x))
 
     def body():
         return jax.make_jaxpr(lambda x: fast(x))(X).eqns[0].params["jaxpr"]
@@ -397,5 +399,8 @@ def test_export_with_a_symbolic_batch():
 
 
 def test_a_value_that_jaxact_refuses_is_left_to_jax():
-    fn, x = partial(jax.nn.celu, alpha=np.float32(0)), np.float32([-1, 2])
+    def fn(x):
+        return 2 * jax.nn.celu(x, np.float32(0))
+
+    x = np.float32([-1, 2])
     np.testing.assert_array_equal(accelerate(fn)(x), fn(x))

@@ -147,7 +147,12 @@ def test_the_cases_reach_every_candidate():
         if candidate.native or operator.name.removesuffix("_grad") not in other_activations
     } - reached
     cudnn = {(f"dot_product_attention{suffix}", "cudnn") for suffix in ("", "_grad")}
-    assert missed == cudnn | FOR_A_TPU
+    # Only `accelerate` asks for these, and test_gains.py has them.
+    like_jax = {(name, "jax_formula") for name in ("sigmoid", "logsumexp")}
+    like_jax |= {
+        (f"{f}{end}", "shared_kernel") for f in ("tanh", "sigmoid") for end in ("", "_grad")
+    }
+    assert missed == cudnn | like_jax | FOR_A_TPU
 
 
 @each(CASES)

@@ -229,8 +229,9 @@ def test_a_body_knows_its_definition_and_takes_on_its_call_s_scopes():
 
     call = last_equation(jax.named_scope("outer")(jax.jit(wave)), X)
     body = _compat.call_body(call)
-    assert _compat.definition_of(body).startswith(f"wave at {__file__}:")
-    assert _compat.scopes(_compat.in_scopes_of(call, body.eqns[0])) == ["outer", "inner"]
+    assert _compat.definition_of(call).startswith(f"wave at {__file__}:")
+    source = _compat.source_within(call, body.eqns[0], is_at_call=True)
+    assert _compat.scopes(call.replace(source_info=source)) == ["outer", "inner"]
 
 
 def test_the_legacy_attributes_of_a_jaxpr_are_not_used(monkeypatch):

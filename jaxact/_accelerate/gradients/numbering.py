@@ -7,9 +7,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
 
 from jaxact import _compat
-from jaxact._accelerate import activations
 
-_SUM = "sum"
+SUM = "sum"
+# A longer sum, as of a residual stream's cotangents, counts as one term of the next.
+_MOST_TERMS = 8
 
 
 class Expression(NamedTuple):
@@ -31,7 +32,8 @@ class Numbering:
 
     def of_atom(self, atom: Any, known: dict[Var, int]) -> int:
         if isinstance(atom, Literal):
-            return self._of_constant(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
+            shape, dtype = _type_of(atom)
+            return self._of_constant(np.asarray(atom.val, dtype), shape)
         if atom not in known:
             known[atom] = self.unknown()
         return known[atom]
@@ -55,7 +57,7 @@ class Numbering:
     def terms(self, number: int) -> tuple[int, ...]:
         """The cotangents that a value is the sum of, or else just the value."""
         operation, operands = self.expressions[number]
-        return operands if operation == _SUM else (number,)
+        return operands if operation == SUM else (number,)
 
     def parts(self, numbers: Iterable[int], floor: int) -> Iterator[int]:
         """These values and all that they are made of. Those up to `floor` are not opened."""
@@ -84,12 +86,10 @@ class Numbering:
             return [self.unknown() for _ in equation.outvars]
         if (body := _compat.call_body(equation)) is not None:
             if _compat.is_custom_jvp(equation):
-                return self._of_call_with_rule(body, operands, repeats)
-            # `calls.opened` keeps an activation's call beside the equations that were in it.
-            is_kept = activations.family_of(equation) is not None
-            return self.of_call(body, operands, repeats=repeats or is_kept)
+                return self._of_call_with_rule(equation, body, operands, repeats)
+            return self.of_call(body, operands, repeats=repeats)
         if equation.primitive is primitives.add_jaxvals_p:
-            return [self._number(self._expression(_SUM, operands))]
+            return [self._number(self._expression(SUM, operands))]
         types = [_type_of(atom) for atom in equation.outvars]
         is_cast = equation.primitive in (primitives.convert_element_type_p, primitives.copy_p)
         if is_cast and types[0] == _type_of(equation.invars[0]):
@@ -97,7 +97,10 @@ class Numbering:
         if is_cast and operands[0] in self._constants:  # JAX folds this while it traces.
             with np.errstate(all="ignore"):
                 value = self._constants[operands[0]].astype(equation.params["new_dtype"])
-            return [self._of_constant(value)]
+            return [self._of_constant(value, types[0][0])]
+        # A `vmap` broadcasts a constant in two steps.
+        if equation.primitive is primitives.broadcast_in_dim_p and operands[0] in self._constants:
+            return [self._of_constant(self._constants[operands[0]], types[0][0])]
         # A scatter's name says all that the jaxpr of its update does, which is traced anew.
         ignored = "update_jaxpr" if equation.primitive is primitives.scatter_add_p else None
         params = (pair for pair in equation.params.items() if pair[0] != ignored)
@@ -109,13 +112,13 @@ class Numbering:
         return [self._number(self._expression((operation, i), operands)) for i in range(len(types))]
 
     def _of_call_with_rule(
-        self, body: ClosedJaxpr, operands: Sequence[int], repeats: bool
+        self, call: JaxprEqn, body: ClosedJaxpr, operands: Sequence[int], repeats: bool
     ) -> list[int]:
         """Equal numbers promise equal derivatives too, and rules cannot be compared.
 
         So no other value of the program shares the number of a `custom_jvp`'s result.
         """
-        operation = ("custom_jvp", _compat.definition_of(body))
+        operation = ("custom_jvp", _compat.definition_of(call))
         values = self.of_call(body, operands, repeats=True)
         results = [Expression(operation, (value, *operands)) for value in values]
         if not repeats:
@@ -124,14 +127,16 @@ class Numbering:
             self._ruled.update(results)
         return list(map(self._number, results))
 
-    def _of_constant(self, value: np.ndarray) -> int:
-        number = self._number(Expression((value.dtype, value.shape, value.tobytes())))
-        self._constants[number] = value
+    def _of_constant(self, value: np.ndarray, shape: object) -> int:
+        number = self._number(Expression((value.dtype, shape, value.tobytes())))
+        if value.ndim == 0:
+            self._constants[number] = value
         return number
 
     def _expression(self, operation: Hashable, operands: Sequence[int]) -> Expression:
-        if operation == _SUM:
-            operands = sorted(term for operand in operands for term in self.terms(operand))
+        if operation == SUM:
+            parts = ((x,) if len(self.terms(x)) > _MOST_TERMS else self.terms(x) for x in operands)
+            operands = sorted(term for part in parts for term in part)
         return Expression(operation, tuple(operands))
 
     def _number(self, expression: Expression) -> int:
@@ -141,5 +146,5 @@ class Numbering:
         return self._numbers[expression]
 
 
-def _type_of(atom: Any) -> Hashable:
+def _type_of(atom: Any) -> tuple[Any, Any]:
     return getattr(atom.aval, "shape", None), getattr(atom.aval, "dtype", None)

@@ -5,7 +5,7 @@ from functools import partial
 
 from jax import Array
 
-from jaxact.lowering._activations import cpu, gpu, native
+from jaxact.lowering._activations import cpu, gpu, native, portable
 from jaxact.lowering._activations.declaration import Activation
 from jaxact.lowering._core.dispatch import Candidate
 
@@ -13,7 +13,16 @@ from jaxact.lowering._core.dispatch import Candidate
 def for_formula(activation: Activation, formula: Callable[..., Array]) -> list[Candidate]:
     """`formula` takes a declaration and then the operands."""
     plain = partial(formula, activation)
+    own = [] if activation.shared is None else [activation.shared]
+    if activation.jax_is_as_good and formula is portable.value:
+        own.append(cpu.jax_formula(activation.inline))
     kernels = [native.candidate(activation)] if activation.native else []
     # A piecewise linear formula is best left for XLA to copy into whatever reads it.
     loops = [] if activation.is_piecewise_linear else [cpu.one_loop(plain)]
-    return [*kernels, *loops, *gpu.candidates(activation, formula), Candidate("portable", plain)]
+    return [
+        *own,
+        *kernels,
+        *loops,
+        *gpu.candidates(activation, formula),
+        Candidate("portable", plain),
+    ]

@@ -1,7 +1,4 @@
-"""Keeps XLA's CPU compiler from turning a long elementwise formula into slow code.
-
-Nothing here changes a result.
-"""
+"""Keeps XLA's CPU compiler from turning a long elementwise formula into slow code."""
 
 from collections.abc import Callable
 
@@ -9,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._core.dispatch import CPU, Candidate
+from jaxact.lowering._core.dispatch import CPU, Candidate, Target
+from jaxact.shapes._core.operands import Shaped
 
 
 def one_loop(formula: Callable[..., Array]) -> Candidate:
@@ -19,6 +17,16 @@ def one_loop(formula: Callable[..., Array]) -> Candidate:
         return _fenced(formula(*map(widen, (first, *rest)), **options)).astype(first.dtype)
 
     return Candidate("one_loop", run, CPU)
+
+
+def jax_formula(formula: Callable[[Array], Array]) -> Candidate:
+    """JAX's own value, for a call with `like_jax="still"`. It fuses with its neighbours."""
+
+    def declines(target: Target, x: Shaped, like_jax: str | None = None) -> str | None:
+        is_asked_for = like_jax == "still" and x.dtype.itemsize >= 4
+        return None if is_asked_for else "it is for a value that may be as far off as JAX's"
+
+    return Candidate("jax_formula", lambda x, **_: formula(x), CPU, declines)
 
 
 def _fenced(y: Array) -> Array:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact.lowering._core.dispatch import Candidate
+
 
 class Parameter(NamedTuple):
     """An argument such as elu's alpha, which may be an array and has a gradient."""
@@ -56,8 +58,11 @@ class Activation:
       limits: the least and the largest value, if f only clamps x to them. Other operators' kernels
         can then apply it.
       aliases: other names under which `jaxact.activation` finds it.
-      replaces: the name of the same function in `jax.nn`, if that traces to a call of this name.
-        `accelerate` swaps such calls.
+      replaces: the name of the same function in `jax.nn`. `accelerate` swaps whatever computes
+        that function's expression.
+      jax_is_as_good: whether `inline` is within a few ULP on a CPU, and as fast as any other form.
+        `accelerate` then keeps that value, and supplies only the derivatives.
+      shared: a form whose value is as good, and whose work also serves the derivatives.
     """
 
     name: str
@@ -77,6 +82,8 @@ class Activation:
     limits: tuple[float, float] | None = None
     aliases: tuple[str, ...] = ()
     replaces: str | None = None
+    jax_is_as_good: bool = False
+    shared: Candidate | None = None
 
     @property
     def is_piecewise_linear(self) -> bool:

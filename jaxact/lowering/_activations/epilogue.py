@@ -20,7 +20,7 @@ class Following:
     """An activation that follows another operator, as a parameter of that one's primitive."""
 
     declaration: Activation
-    options: tuple[tuple[str, bool], ...]
+    options: tuple[tuple[str, bool | str], ...]
     function: Callable[..., Array]  # Binds the activation's own primitive.
 
     def __call__(self, x: Array) -> Array:

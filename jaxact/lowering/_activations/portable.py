@@ -16,7 +16,11 @@ def _arguments(activation: Activation, x: Array, parameter: Array | None) -> lis
 
 
 def value(
-    activation: Activation, x: Array, parameter: Array | None = None, **options: object
+    activation: Activation,
+    x: Array,
+    parameter: Array | None = None,
+    like_jax: str | None = None,
+    **options: object,
 ) -> Array:
     return activation.value(*_arguments(activation, x, parameter), **options).astype(x.dtype)
 
@@ -44,6 +48,7 @@ def gradient(
     parameter: Array | None = None,
     *,
     order: int,
+    like_jax: str | None = None,
     **options: object,
 ) -> Array:
     factor = slope(activation, x, parameter, order, **options)

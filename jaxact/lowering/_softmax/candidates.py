@@ -1,6 +1,6 @@
 """The ways to compute each primitive of softmax, in the order in which they are asked."""
 
-from jaxact.lowering._core.dispatch import Candidate
+from jaxact.lowering._core.dispatch import CPU, Candidate
 from jaxact.lowering._softmax import few_passes, losses, native, native_losses, portable, row_chain
 
 SOFTMAX = [
@@ -34,8 +34,14 @@ LOG_SOFTMAX_GRADIENT = [
 ]
 
 # These are fused operators, whose decompositions serve only tangents and higher derivatives.
-LOGSUMEXP = [native_losses.LOGSUMEXP, Candidate("portable", losses.logsumexp)]
+LOGSUMEXP = [
+    native_losses.COLUMN_LOGSUMEXP,
+    native_losses.LOGSUMEXP,
+    Candidate("jax_formula", losses.logsumexp_like_jax, CPU, losses.only_like_jax),
+    Candidate("portable", losses.logsumexp),
+]
 LOGSUMEXP_GRADIENT = [
+    native_losses.COLUMN_LOGSUMEXP_GRADIENT,
     native_losses.LOGSUMEXP_GRADIENT,
     Candidate("portable", losses.logsumexp_gradient),
 ]

@@ -5,6 +5,7 @@ largest entry. Unlike the sum or its logarithm, it keeps its digits in a confide
 pass finds `top` again.
 """
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,9 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift, sum_in_parts
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
+from jaxact.shapes._core.operands import Shaped
+from jaxact.shapes._core.sizes import is_static
 from jaxact.shapes._softmax import IGNORED, is_class
+
+_FEW_VALUES = 32
 
 
 def _top(x: Array, axes: Sequence[int]) -> Array:
@@ -26,11 +32,27 @@ def _rest(shifted: Array, axes: Sequence[int]) -> Array:
     return ties - 1 + rest
 
 
-def logsumexp(x: Array, *, save: bool, axes: Sequence[int]) -> list[Array]:
+def logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
     top = _top(x, axes)
     rest = _rest(shift(widen(x), top), axes)
     results = (top + jnp.log1p(rest)).astype(x.dtype), rest
     return [jnp.squeeze(result, axes) for result in results[: 1 + save]]
+
+
+def logsumexp_like_jax(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+    """With one sum in place of two. A result near 0 is then only as accurate as JAX's."""
+    top = _top(x, axes)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    total = jnp.exp(x - top).sum(axes)
+    rest = jnp.where(total == np.inf, np.nan, total - 1)
+    return [jnp.log(total) + jnp.squeeze(top, axes), rest][: 1 + save]
+
+
+def only_like_jax(target: Target, x: Shaped, *, like_jax: bool = False, **_: object) -> str | None:
+    if not like_jax or x.dtype.itemsize < 4:
+        return "it is for a value that may be as far off as JAX's"
+    is_tiny = is_static(*x.shape) and target.examples * math.prod(x.shape) <= _FEW_VALUES
+    return "on so few values the accurate formula is as fast" if is_tiny else None
 
 
 def logsumexp_gradient(

@@ -1,4 +1,4 @@
-"""Logsumexp and cross-entropy through their kernels, which take contiguous rows."""
+"""Logsumexp and cross-entropy through their kernels."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._core.dispatch import Declines, Target
 from jaxact.lowering._native.call import (
     call_kernel,
@@ -15,10 +16,14 @@ from jaxact.lowering._native.call import (
     native_candidate,
     unsupported_type,
 )
+from jaxact.lowering._softmax import native
 from jaxact.lowering._softmax.losses import masked
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import INT32_MAX
 from jaxact.shapes._softmax import NO_CLASS, is_class
+
+_LONGEST_COLUMN = 2**12
+_LEAST_VALUES_BESIDE_JAX = 2**12
 
 
 def _rows(x: Array, first_axis: int) -> dict[str, int]:
@@ -39,9 +44,43 @@ def _per_row(x: Array, axes: Sequence[int]) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(np.delete(x.shape, axes).tolist(), np.float32)
 
 
-def _logsumexp(x: Array, *, save: bool, axes: Sequence[int]) -> list[Array]:
+def _logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
     y, rest = call_kernel("logsumexp", [x], [_per_row(x, axes)] * 2, **_rows(x, min(axes)))
     return [y.astype(x.dtype), rest][: 1 + save]
+
+
+def _column_logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+    slabs, results = native.slabs_of(x.shape, axes), [_per_row(x, axes)] * 2
+    y, rest = call_kernel("column_logsumexp", [x], results, **slabs, bfloat16=is_bfloat16(x))
+    return [y.astype(x.dtype), rest][: 1 + save]
+
+
+def _column_logsumexp_gradient(
+    dy: Array, x: Array, rest: Array, *, axes: Sequence[int], **_: object
+) -> list[Array]:
+    dx = jnp.expand_dims(widen(dy), axes) * native.value(widen(x), log=False, axes=axes)
+    return [jnp.where(x == -np.inf, 0, dx).astype(x.dtype)]
+
+
+def _columns_decline(target: Target, x: Shaped, *, axes: Sequence[int], **_: object) -> str | None:
+    slabs = native.slabs_of(x.shape, axes)
+    if not axes or slabs["inner"] < native.LEAST_COLUMNS:
+        return "the columns do not fill a vector"
+    if slabs["length"] > _LONGEST_COLUMN:
+        return "a strip of such long columns leaves the cache"
+    return (
+        "float16 would need a copy"
+        if x.dtype == np.float16
+        else native.declines(target, x, axes=axes)
+    )
+
+
+def _logsumexp_loses(
+    target: Target, x: Shaped, *, like_jax: bool = False, **_: object
+) -> str | None:
+    if like_jax and target.examples * math.prod(x.shape) < _LEAST_VALUES_BESIDE_JAX:
+        return "JAX's formula on so few values takes less time than a kernel's call"
+    return is_tiny(target, x)
 
 
 def _logsumexp_gradient(
@@ -116,9 +155,22 @@ def _of_gradient(question: Declines) -> Declines:
     return lambda target, _, *arrays, **params: question(target, *arrays[:-1], **params)
 
 
-LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, is_tiny)
+COLUMN_LOGSUMEXP = native_candidate(
+    "column_kernel", _column_logsumexp, _columns_decline, _logsumexp_loses, niche=True
+)
+COLUMN_LOGSUMEXP_GRADIENT = native_candidate(
+    "column_kernel",
+    _column_logsumexp_gradient,
+    _of_gradient(_columns_decline),
+    _of_gradient(_logsumexp_loses),
+    niche=True,
+)
+LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, _logsumexp_loses)
 LOGSUMEXP_GRADIENT = native_candidate(
-    "row_kernel", _logsumexp_gradient, _of_gradient(_logsumexp_declines), _of_gradient(is_tiny)
+    "row_kernel",
+    _logsumexp_gradient,
+    _of_gradient(_logsumexp_declines),
+    _of_gradient(_logsumexp_loses),
 )
 CROSS_ENTROPY = native_candidate("row_kernel", _cross_entropy, _cross_entropy_declines, is_tiny)
 CROSS_ENTROPY_GRADIENT = native_candidate(

@@ -187,6 +187,7 @@ _GELU = Elementwise(
         options=("approximate",),
         keeps_zero=True,
         native=True,
+        replaces="gelu",
     )
 )
 

@@ -4,6 +4,9 @@
 derivative. The second is linear in dy and its derivative along x is itself with the next order, so
 the pair is closed under differentiation. A parameter such as elu's alpha is one more operand of
 both; it broadcasts against x's last axes, and is left out when it has its default value.
+
+`accelerate` may add the parameter `like_jax`, which allows a value that is only as accurate as
+JAX's. It is "still", until a derivative makes it "moving".
 """
 
 import inspect
@@ -135,6 +138,7 @@ class Elementwise:
         self, primals: Sequence[Array], tangents: Tangents, **params: object
     ) -> tuple[Array, Array | None]:
         (x, *parameter), (dx, *dparameter) = primals, tangents
+        params = {**params, "like_jax": "moving"} if "like_jax" in params else params
         y = self._value(*primals, **params)
         tangent = _along_parameter(partial(self._value_formula, **params), y, primals, *dparameter)
         if dx is not None:

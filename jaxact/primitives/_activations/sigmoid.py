@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxact.lowering._activations import unfused
+from jaxact.lowering._activations import shared_tanh, unfused
 from jaxact.lowering._activations.arithmetic import (
     at_least,
     at_most,
@@ -61,6 +61,9 @@ _SIGMOID = Elementwise(
         gpu_half=Formulas(half_logistic, _half_logistic_slope),
         native=True,
         length=Length.MEDIUM,
+        replaces="sigmoid",
+        jax_is_as_good=True,
+        shared=shared_tanh.SIGMOID,
     )
 )
 

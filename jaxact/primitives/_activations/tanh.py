@@ -8,7 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact.lowering._activations import coefficients, half, unfused
+from jaxact.lowering._activations import coefficients, half, shared_tanh, unfused
 from jaxact.lowering._activations.arithmetic import (
     at_most,
     decay,
@@ -75,6 +75,9 @@ _TANH = Elementwise(
         keeps_zero=True,
         native=True,
         length=Length.MEDIUM,
+        replaces="tanh",
+        jax_is_as_good=True,
+        shared=shared_tanh.TANH,
     )
 )
 

@@ -77,6 +77,12 @@ def dense(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) ->
     return _apply(operators.dense.forward, x, kernel, vectors, options)
 
 
+@_program("dense")
+def transposed_dense(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) -> Array:
+    """`x @ kernel.T`, without a copy of the kernel. `options.layer` describes `y @ kernel`."""
+    return _apply(operators.dense.data_gradient, x, kernel, vectors, options)
+
+
 @accepts_reduced("dense", like_data=False)
 def sparse_dense(
     x: Array | SparseArray,

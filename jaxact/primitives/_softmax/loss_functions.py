@@ -53,17 +53,22 @@ def logsumexp(
     name = "logsumexp"
     x = as_array(name, x)
     axes = axes_from_end(name, axis, x.shape)
-    return _logsumexp(x, *as_arrays(name, where), axes, flag(name, "keepdims", keepdims))
+    return checked_logsumexp(x, *as_arrays(name, where), axes, flag(name, "keepdims", keepdims))
 
 
-@jitted("axes", "keepdims")
+@jitted("axes", "keepdims", "like_jax")
 @accepts_reduced("logsumexp")
-def _logsumexp(x: Array, where: Array | None, axes: tuple[int, ...], keepdims: bool) -> Array:
+def checked_logsumexp(
+    x: Array, where: Array | None, axes: tuple[int, ...], keepdims: bool, like_jax: bool = False
+) -> Array:
+    """With `like_jax`, the value may be only as accurate as JAX's where that is faster."""
     x = as_float("logsumexp", x)
     data = widen(x) if is_float8(x.dtype) else x  # It may have no -inf to mask with.
     if where is not None:
         data = jnp.where(as_mask("logsumexp", where, x.shape), data, -np.inf)
-    y = loss_operators.logsumexp(data, axes=axes).astype(x.dtype)
+    y = loss_operators.logsumexp(
+        data, axes=axes, **({"like_jax": True} if like_jax else {})
+    ).astype(x.dtype)
     return weak_like(jnp.expand_dims(y, axes) if keepdims else y, x)
 
 

@@ -37,7 +37,7 @@ def _logsumexp_jvp(
     return _moving_like_logsumexp(*primals, axes), (p * jnp.where(p == 0, 0, *tangents)).sum(axes)
 
 
-def _logsumexp(x: Array, *, axes: Sequence[int]) -> list[Array]:
+def _logsumexp(x: Array, *, axes: Sequence[int], **_: object) -> list[Array]:
     y, rest = losses.logsumexp(lax.stop_gradient(widen(x)), save=True, axes=axes)
     return [(y + _moving_like_logsumexp(widen(x), axes)).astype(x.dtype), rest]
 

@@ -15,7 +15,7 @@
 
 namespace jaxact {
 
-enum class Type { kF32, kBF16, kS32, kBool };
+enum class Type { kF32, kBF16, kS32, kBool, kF64 };
 
 inline Index size_of(Type type) { return type == Type::kBool ? 1 : type == Type::kBF16 ? 2 : 4; }
 
@@ -29,8 +29,9 @@ using Bool = uint8_t;
 template <class T>
 constexpr Type type_of() {
   static_assert(std::is_same_v<T, float> || std::is_same_v<T, Bf16> || std::is_same_v<T, int32_t> ||
-                std::is_same_v<T, Bool>);
+                std::is_same_v<T, Bool> || std::is_same_v<T, double>);
   if (std::is_same_v<T, Bool>) return Type::kBool;
+  if (std::is_same_v<T, double>) return Type::kF64;
   if (std::is_same_v<T, float>) return Type::kF32;
   return std::is_same_v<T, Bf16> ? Type::kBF16 : Type::kS32;
 }

@@ -84,7 +84,7 @@ void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 }
 
 void* checked(const ffi::AnyBuffer& buffer, Plan::Buffer planned) {
-  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::S32, ffi::PRED};
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::S32, ffi::PRED, ffi::F64};
   require(buffer.element_type() == kTypes[static_cast<int>(planned.type)],
           "a buffer's type does not match the attributes");
   require(static_cast<Index>(buffer.element_count()) == planned.elements,

@@ -1,6 +1,8 @@
-// Logsumexp and cross-entropy of contiguous rows, by the formulas of losses.py.
+// Logsumexp and cross-entropy of contiguous rows, and logsumexp of columns, by the formulas of
+// losses.py.
 
 #include "row_groups.h"
+#include "slabs.h"
 
 namespace jaxact::softmax {
 namespace {
@@ -26,6 +28,14 @@ JAXACT_INLINE inline F rest_of(const Walk& walk, const T* x, F top) {
   return ties - 1 + rest;
 }
 
+// The logarithm of the sum, and its rest.
+template <class Walk, class T>
+JAXACT_INLINE inline Several<2> logsumexp_of(const Walk& walk, const T* x) {
+  const F top = top_of(walk, x), signed_rest = rest_of(walk, x, top);
+  const F rest = maximum(signed_rest, F{});
+  return {signed_rest < 0 ? F{} - kInfinity : top + log_of_one_plus(rest), rest};
+}
+
 // dx = factor * exp(x - top) - offset
 template <class Group, class T>
 JAXACT_INLINE inline void write_softmax(const Group& group, const T* x, F top, F factor, F offset,
@@ -44,11 +54,34 @@ void plan_logsumexp(Attributes& attributes, Plan& plan) {
   const auto data = plan.operand<T>(rows.elements);
   const auto y = plan.result<float>(rows.count), rests = plan.result<float>(rows.count);
   rows.add_stage(plan, [=](const Task& task, auto&& group) {
-    const auto* x = group.read(task[data]);
-    const F top = top_of(group.walk, x), signed_rest = rest_of(group.walk, x, top);
-    const F rest = maximum(signed_rest, F{});
-    group.write_per_row(task[y], signed_rest < 0 ? F{} - kInfinity : top + log_of_one_plus(rest));
+    const auto [total, rest] = logsumexp_of(group.walk, group.read(task[data]));
+    group.write_per_row(task[y], total);
     group.write_per_row(task[rests], rest);
+  });
+}
+
+// The same for slabs that are at least a vector wide. Each item is a strip of one of them.
+template <class T>
+void plan_column_logsumexp(Attributes& attributes, Plan& plan) {
+  const Slabs slabs(attributes);
+  require(slabs.inner >= kMostLanes, "the slabs are too narrow");
+  const Index count = product({slabs.outer, slabs.inner}), per_slab = slabs.inner / kMostLanes;
+  const auto data = plan.operand<T>(slabs.elements);
+  const auto y = plan.result<float>(count), rests = plan.result<float>(count);
+  plan.add_stage(task_count(slabs.outer * per_slab, slabs.elements), [=](const Task& task) {
+    const Columns walk{slabs.length, slabs.inner, 2 * kCacheLineBytes / sizeof(T)};
+    const Range own = task.share(slabs.outer * per_slab);
+    for (Index item = own.start; item < own.stop; ++item) {
+      const Index slab = item / per_slab, strip = item % per_slab, first = strip * kMostLanes;
+      // A slab's last strip also takes the columns that are left over.
+      const Index width = strip + 1 < per_slab ? kMostLanes : slabs.inner - first;
+      for_each_vector<kLanes>(width, [&](Index column) {
+        const auto [total, rest] =
+            logsumexp_of(walk, task[data] + slab * slabs.size + first + column);
+        store(task[y] + slab * slabs.inner + first + column, total);
+        store(task[rests] + slab * slabs.inner + first + column, rest);
+      });
+    }
   });
 }
 
@@ -213,6 +246,7 @@ constexpr auto kLossGrad = plan_by_type<plan_loss_grad<float, Kind>, plan_loss_g
 
 const Kernel kKernels[] = {
     {"logsumexp", plan_by_type<plan_logsumexp<float>, plan_logsumexp<Bf16>>},
+    {"column_logsumexp", plan_by_type<plan_column_logsumexp<float>, plan_column_logsumexp<Bf16>>},
     {"logsumexp_grad", plan_by_type<plan_logsumexp_grad<float>, plan_logsumexp_grad<Bf16>>},
     {"class_loss", kLoss<Classes>},
     {"class_loss_grad", kLossGrad<Classes>},

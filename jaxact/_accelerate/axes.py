@@ -5,6 +5,7 @@ handed on, and summed axes get new ones. Labels that turn out to be the same are
 reshape can split a label into parts, and the parts that are not split further are called atoms.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +25,10 @@ Labels: TypeAlias = tuple[Label, ...]
 
 def fresh(shape: Iterable[Dim]) -> Labels:
     return tuple(map(Label, shape))
+
+
+def size_of(labels: Iterable[Label]) -> Dim:
+    return math.prod(label.size for label in labels)
 
 
 class Atoms:

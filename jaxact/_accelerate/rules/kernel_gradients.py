@@ -9,40 +9,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn
 
 from jaxact import _compat
-from jaxact._accelerate import fusions, products
-from jaxact._accelerate.context import LeftToJax
-from jaxact._accelerate.fusions import Fusion, Read
-from jaxact._accelerate.graph import Graph, is_supported
-from jaxact._accelerate.windows import crop, restore
-from jaxact.primitives._core.reduced import is_reduced
+from jaxact._accelerate.graph import Graph, Way
+from jaxact._accelerate.matches import Read, Swap
+from jaxact._accelerate.misses import LeftToJax
+from jaxact._accelerate.rules import convolutions
+from jaxact._accelerate.rules.epilogues import NO_TAIL
+from jaxact._accelerate.rules.pools import crop, restore
 from jaxact.primitives._linear import programs
 from jaxact.shapes._core.geometry import Geometry, window_extent
 from jaxact.shapes._core.sizes import Shape, is_static
 from jaxact.shapes._linear import Layer
 
 
-def kernel_gradient_at(equation: JaxprEqn, graph: Graph) -> Fusion | None:
-    if equation.primitive is not primitives.conv_general_dilated_p:
-        return None
-    kept, summed, *_ = equation.params["dimension_numbers"].lhs_spec
-    is_over_batch = summed < kept or equation.params["batch_group_count"] > 1
+def kernel_gradient(way: Way, graph: Graph) -> Swap | None:
+    (equation,) = way
+    params = equation.params
+    kept, summed, *_ = params["dimension_numbers"].lhs_spec
+    is_over_batch = summed < kept or params["batch_group_count"] > 1
+    avals: list[Any] = [*_compat.operand_avals(equation), equation.outvars[0].aval]
     if not is_over_batch or not graph.context.at(equation).is_backward:
         return None
-    avals: list[Any] = [*_compat.operand_avals(equation), equation.outvars[0].aval]
-    if not all(is_supported(x) and is_static(*x.shape[1:]) and not is_reduced(x) for x in avals):
-        return None
+    if not all(is_static(*x.shape[1:]) for x in avals):
+        raise LeftToJax("its sizes are symbolic")
+    if set(params["lhs_dilation"]) != {1} and set(params["rhs_dilation"]) != {1}:
+        raise LeftToJax("it has both lhs_dilation and rhs_dilation")
+    convolutions.check_convolution(equation)
 
-    def compute(read: Read, _: object) -> Array:
-        return _kernel_gradient(equation, *map(read, equation.invars))
+    def run(read: Read) -> list[Array]:
+        return [_kernel_gradient(equation, *map(read, equation.invars))]
 
-    return fusions.ending_in("conv", [equation], None, compute)
+    no_gain = convolutions.why_no_gain(equation, params["batch_group_count"])
+    return Swap(equation.invars, equation.outvars, run, no_gain=no_gain)
 
 
 def _kernel_gradient(equation: JaxprEqn, lhs: Array, rhs: Array) -> Array:
-    products.check_convolution(equation)
     params, result = equation.params, equation.outvars[0].aval
     (kept, summed, *pixels), rhs_axes, (rows, columns, *taps) = params["dimension_numbers"]
     # A layout that the forward pass had as channels-first stays so.
@@ -71,8 +74,6 @@ def _of_layer(equation: JaxprEqn, x: Array, dy: Array, window: Shape, first: boo
     low = [before for before, _ in params["padding"]]
     if set(params["lhs_dilation"]) == {1}:
         return _of_conv(equation, x, dy, window, params["rhs_dilation"], low, first)
-    if set(params["rhs_dilation"]) != {1}:
-        raise LeftToJax("it has both lhs_dilation and rhs_dilation")
     # The layer is a transposed convolution, in which the data and the cotangent swap parts.
     extents = window_extent(window, params["window_strides"])
     low = [extent - 1 - before for extent, before in zip(extents, low, strict=True)]
@@ -99,10 +100,10 @@ def _of_conv(
     pairs = tuple((before, max(after, 0)) for before, after in geometry.exact_padding)
     if any(n + before <= 0 for n, before in zip(geometry.inputs, low, strict=True)):
         raise LeftToJax("its padding cuts off all of the input")
-    x, padding = crop(x, products.on_all_axes(pairs, first))
+    x, padding = crop(x, convolutions.on_all_axes(pairs, first))
     geometry = geometry._replace(inputs=x.shape[spatial], padding=padding[spatial])
     layer = Layer(
         geometry, x.shape[channels], dy.shape[channels], equation.params["batch_group_count"]
     )
-    options = products.conv_options(equation, x, dy, layer, products.NO_TAIL, first)
+    options = convolutions.conv_options(equation, x, dy, layer, NO_TAIL, first)
     return programs.conv_kernel_gradient(x, dy, options)

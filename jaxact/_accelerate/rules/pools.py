@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,46 +11,74 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxact import _compat
-from jaxact._accelerate import fusions
-from jaxact._accelerate.context import LeftToJax
-from jaxact._accelerate.fusions import Fusion, Read
-from jaxact._accelerate.graph import Graph, is_plain, is_supported
+from jaxact._accelerate.graph import Graph, Way
+from jaxact._accelerate.matches import Match, Read, Swap, is_plain
+from jaxact._accelerate.misses import LeftToJax
+from jaxact._accelerate.patterns import Found
+from jaxact._accelerate.terms import Term, is_close, run_along
 from jaxact.primitives._core.avals import conform
-from jaxact.primitives._core.reduced import is_reduced
 from jaxact.primitives._pooling.functions import avg_pool, max_pool, sum_pool
 from jaxact.shapes._core.geometry import Pairs, window_extent
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty, is_static, known_less
 
+_Pool: TypeAlias = Callable[..., Array]
 
-def pooling(equation: JaxprEqn, x: Array, *_: Array) -> Array:
+
+def pool(way: Way, graph: Graph) -> Swap:
     """A windowed maximum or sum as `max_pool` or `sum_pool`."""
-    if (pool := _pool_of(equation)) is None:
+    (equation,), x = way, way[0].invars[0]
+    if (function := _pool_of(equation)) is None:
         raise LeftToJax("it is neither a maximum nor a sum")
-    return _restated(equation, x, pool)
+    restated = _restated(equation, x.aval, function)
+    return Swap([x], equation.outvars, lambda read: [restated(read(x))], equation.primitive.name)
 
 
-def maximum_gradient(equation: JaxprEqn, cotangent: Array, x: Array) -> Array:
+def average(way: Way, graph: Graph) -> Swap | None:
+    """A windowed sum that is divided by the size of its window."""
+    y, x, taps = (
+        Term.of_result(graph, way[-1]),
+        way[0].invars[0],
+        way[0].params["window_dimensions"],
+    )
+    total, (step, *others) = run_along(way, y)
+    if others or step.kind != "factor" or step.term is None or not step.term.constant:
+        return None
+    if not is_plain(x, y.atom) or not is_close(
+        step.term.constant**-step.weight, math.prod(taps), y.atom.aval.dtype
+    ):
+        return None
+    match = Match(Found.nothing().adding({"sum": total}, is_step=True), y)
+    restated = _restated(way[0], x.aval, avg_pool)
+    return match.swap(lambda read: restated(read(x)), match.atoms(total.labels), also_reads=[x])
+
+
+def maximum_gradient(way: Way, graph: Graph) -> Swap:
     """A `select_and_scatter_add`, which is JAX's gradient of a windowed maximum."""
+    (equation,), (cotangent, x) = way, way[0].invars
     if equation.params["select_prim"] is not primitives.ge_p:
         raise LeftToJax("it is the gradient of a minimum")
-    y, pullback = jax.vjp(lambda x: _restated(equation, x, max_pool), x)
-    return pullback(conform(cotangent, jax.typeof(y)))[0]
+    restated = _restated(equation, x.aval, max_pool)
+
+    def run(read: Read) -> Sequence[Array]:
+        y, pullback = jax.vjp(restated, read(x))
+        return pullback(conform(read(cotangent), jax.typeof(y)))
+
+    return Swap(equation.invars, equation.outvars, run)
 
 
-def sum_gradient_at(spread: JaxprEqn, graph: Graph) -> Fusion | None:
+def sum_gradient(way: Way, graph: Graph) -> Swap | None:
     """A windowed sum of values with zeros between them: JAX's gradient of a strided sum."""
-    if spread.primitive is not primitives.pad_p or graph.constant(spread.invars[1]) != 0:
-        return None
-    total, config = graph.sole_reader(spread.outvars[0]), spread.params["padding_config"]
-    if total is None or total.primitive is not primitives.reduce_window_sum_p:
-        return None
-    params, (cotangent, _) = total.params, _compat.operand_avals(spread)
+    spread, total = way[0], way[-1]
+    params, config = total.params, spread.params["padding_config"]
     result: Any = total.outvars[0].aval
     if (
-        not any(between for *_, between in config)
+        len(way) > 2
+        or graph.constant(spread.invars[1]) != 0
+        or not any(between for *_, between in config)
         or {*params["window_strides"], *params["base_dilation"]} != {1}
         or np.any(params["padding"])
-        or not (is_supported(result) and is_static(*result.shape) and not is_reduced(result))
+        or not is_static(*result.shape)
+        or is_empty(_compat.operand_avals(spread)[0].shape)
     ):
         return None
     extents = window_extent(params["window_dimensions"], params["window_dilation"])
@@ -62,42 +89,17 @@ def sum_gradient_at(spread: JaxprEqn, graph: Graph) -> Fusion | None:
             (e - 1 - low, e - 1 - high) for e, (low, high, _) in zip(extents, config, strict=True)
         ],
     }
+    restated = _restated(total.replace(params=forward), result, sum_pool)
 
-    def compute(read: Read, _: object) -> Array:
-        given = read(spread.invars[0])
+    def run(read: Read) -> Sequence[Array]:
         x = conform(jnp.zeros(result.shape, result.dtype), result)
-        pool = partial(
-            _restated, total.replace(params=forward, invars=[*total.outvars]), pool=sum_pool
-        )
-        return jax.linear_transpose(pool, x)(given)[0]
+        return jax.linear_transpose(restated, x)(read(spread.invars[0]))
 
-    return (
-        None
-        if is_empty(cotangent.shape)
-        else fusions.ending_in("pool", [spread, total], None, compute)
-    )
+    return Swap(spread.invars[:1], total.outvars, run)
 
 
-def average_at(total: JaxprEqn, graph: Graph) -> Fusion | None:
-    """A windowed sum that is divided by the size of its window."""
-    if total.primitive is not primitives.reduce_window_sum_p or not is_plain(*total.outvars):
-        return None
-    division = graph.sole_reader(total.outvars[0])
-    if division is None or division.primitive is not primitives.div_p:
-        return None
-    divisor, taps = division.invars[1], math.prod(total.params["window_dimensions"])
-    if not np.array_equal(graph.constant(divisor), taps):
-        return None
-    return fusions.ending_in(
-        "pool",
-        [total, division],
-        None,
-        lambda read, _: _restated(total, read(total.invars[0]), avg_pool),
-    )
-
-
-def _restated(equation: JaxprEqn, x: Array, pool: Callable[..., Array]) -> Array:
-    """The equation as that pool, whichever axes its windows span."""
+def _restated(equation: JaxprEqn, x: Any, function: _Pool) -> Callable[[Array], Array]:
+    """The equation as that pool on data of type `x`, whichever axes its windows span."""
     params = equation.params
     ones = (1,) * x.ndim
     if params.get("base_dilation", ones) != ones:
@@ -116,20 +118,24 @@ def _restated(equation: JaxprEqn, x: Array, pool: Callable[..., Array]) -> Array
     others = [i for i in range(x.ndim) if i not in spatial]
     first = bool(others) and spatial[-1] == x.ndim - 1
     order = (*others, *spatial) if first else (*others[:-1], *spatial, *others[-1:])
-    x, padding = crop(x, padding)
-    x = lax.transpose(x, order)
-    y = pool(
-        x if others else x[..., None],
-        [window[i] for i in spatial],
-        stride=[stride[i] for i in spatial],
-        padding=[padding[i] for i in spatial],
-        dilation=[params.get("window_dilation", ones)[i] for i in spatial],
-        layout="channels_first" if first else "channels_last",
-    )
-    return restore(y if others else y[..., 0], order)
+
+    def restated(x: Array) -> Array:
+        x, rest = crop(x, padding)
+        x = lax.transpose(x, order)
+        y = function(
+            x if others else x[..., None],
+            [window[i] for i in spatial],
+            stride=[stride[i] for i in spatial],
+            padding=[rest[i] for i in spatial],
+            dilation=[params.get("window_dilation", ones)[i] for i in spatial],
+            layout="channels_first" if first else "channels_last",
+        )
+        return restore(y if others else y[..., 0], order)
+
+    return restated
 
 
-def _pool_of(equation: JaxprEqn) -> Callable[..., Array] | None:
+def _pool_of(equation: JaxprEqn) -> _Pool | None:
     if equation.primitive is not primitives.reduce_window_p:
         return max_pool if equation.primitive is primitives.reduce_window_max_p else sum_pool
     # lax spots only its own `max` and `add`; `jnp.maximum` or a lambda gives the general form.

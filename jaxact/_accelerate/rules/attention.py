@@ -1,0 +1,281 @@
+"""Attention: a product, any run of scales, biases and masks, a softmax, and a second product."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxact import _compat
+from jaxact._accelerate.axes import Labels, size_of
+from jaxact._accelerate.graph import Graph, Way
+from jaxact._accelerate.matches import Match, Read, Swap, check_spanning, joined
+from jaxact._accelerate.misses import LeftToJax
+from jaxact._accelerate.patterns import Found
+from jaxact._accelerate.terms import Step, Term, run_along
+from jaxact.lowering._core.arrays import widen
+from jaxact.primitives._attention.filled import Scores, filled_attention, highest_fill
+from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.sizes import is_static
+
+_WIDTH, _KEYS = 0, 1
+# A wider product is no attention head, and gains nothing from tiles of scores.
+_WIDEST_HEAD = 512
+
+
+class _Flag(NamedTuple):
+    name: str  # Of an operand that counts as true where it is not 0.
+    is_negated: bool
+
+
+class _Change(NamedTuple):
+    """A step on the scores or on the weights, in the names of its operands."""
+
+    step: Step
+    name: str  # Of what is added or multiplied, or of a mask's fill.
+    flags: Sequence[_Flag] = ()  # Where all of them hold, a mask keeps the value.
+
+
+def attention(way: Way, graph: Graph) -> Swap | None:
+    middle = next((i for i, e in enumerate(way[1:-1], 1) if graph.name(e) == "softmax"), None)
+    if middle is None:
+        return None
+    y = Term.of_result(graph, way[-1])
+    side = int(way[-2].outvars[0] is way[-1].invars[1])
+    y.rounding = _compat.operand_avals(way[-1])[side].dtype
+    second = y.operation()
+    assert second is not None
+    weights, value = second.operands[side], second.operands[1 - side]
+    weights, after = run_along(way[middle:-1], weights)
+    _check_steps(after, ("factor", "mask"), "its weights are changed after the softmax")
+    softmax = weights.named()
+    assert softmax is not None
+    logits, *where = softmax.operands
+    start = next((i for i, equation in enumerate(way) if equation.outvars[0] is logits.atom), None)
+    if start is None:
+        return None
+    scores, before = run_along(way[: start + 1], logits)
+    _check_steps(before, ("factor", "shift", "mask"), "its scores are changed, as by a soft cap")
+    first = scores.operation()
+    assert first is not None
+
+    terms = {"left": first.operands[0], "right": first.operands[1], "value": value}
+    found = Found.nothing().reducing(_WIDTH, first.reduced).reducing(_KEYS, softmax.reduced)
+    on_scores, on_weights = ([_named(step, terms) for step in steps] for steps in (before, after))
+    present = [flag for mask in where for flag in _flags(mask, terms)]
+    match = Match(found.reducing(_KEYS, second.reduced).adding(terms), y)
+    precision = _precision(way[0], way[-1])
+    return _Attention(match, on_scores, on_weights, present, precision, graph).swap()
+
+
+def _check_steps(steps: Sequence[Step], kinds: Sequence[str], reason: str) -> None:
+    for step in reversed(steps):
+        if step.kind not in kinds:
+            raise LeftToJax(reason, step.equation)
+
+
+def _named(step: Step, terms: dict[str, Term]) -> _Change:
+    """Enters the step's operands in `terms`."""
+    assert step.term is not None
+    terms[name := str(len(terms))] = step.fill or step.term
+    if step.kind == "mask":
+        return _Change(step, name, list(_flags(step.term, terms, step.weight < 0)))
+    # A product with booleans is a mask too.
+    kind, operands, _ = step.term.origin().operation() or (None, (), None)
+    is_cast = kind == "convert_element_type" and operands[0].atom.aval.dtype == bool
+    is_mask = is_cast and (step.kind, step.weight) == ("factor", 1)
+    return _Change(step, name, list(_flags(operands[0], terms)) if is_mask else ())
+
+
+def _flags(mask: Term, terms: dict[str, Term], is_negated: bool = False) -> Iterator[_Flag]:
+    """The mask as a conjunction, so that one of the scores' full size is not written out."""
+    kind, operands, _ = mask.origin().operation() or (None, (), None)
+    if kind == "and" and not is_negated:
+        for operand in operands:
+            yield from _flags(operand, terms)
+    elif kind == "not":
+        yield from _flags(operands[0], terms, not is_negated)
+    elif mask.constant is None or bool(mask.constant) == is_negated:
+        is_number = kind in ("ne", "eq") and operands[1].constant == 0
+        terms[name := str(len(terms))] = operands[0] if is_number else mask
+        yield _Flag(name, is_negated != (is_number and kind == "eq"))
+
+
+def _precision(*products: JaxprEqn) -> lax.Precision:
+    """The highest that they ask for."""
+    presets, levels = lax.DotAlgorithmPreset, [lax.Precision.DEFAULT]
+    # `jax.nn` names these for half-precision operands, which are summed in float32 here too.
+    for product in products:
+        precision = product.params["precision"]
+        if isinstance(precision, tuple) and isinstance(precision[0], lax.Precision):
+            levels.extend(precision)
+        elif precision not in (None, presets.BF16_BF16_F32, presets.F16_F16_F32):
+            raise LeftToJax("a product names an algorithm", product)
+    return max(levels, key=lambda level: level.value)
+
+
+class _Heads:
+    """The part that each atom plays, so that the operands keep their layout where they can."""
+
+    def __init__(self, match: Match) -> None:
+        is_left = not set(match.reduced[_KEYS]).isdisjoint(match.operands["left"].atoms)
+        self.names = ["right", "left", "value"] if is_left else ["left", "right", "value"]
+        query, key, value = (match.operands[name].atoms for name in self.names)
+        self.keys = tuple(atom for atom in key if atom in match.reduced[_KEYS])
+        self.width = tuple(atom for atom in key if atom in match.reduced[_WIDTH])
+        shared = [atom for atom in key if atom in match.result]
+        first_key = key.index(self.keys[0]) if self.keys else len(key) - len(self.width)
+        self.batch: list[Labels] = [(atom,) for atom in shared if key.index(atom) < first_key]
+        self.key_heads = tuple(atom for atom in shared if key.index(atom) >= first_key)
+        self.value_width = tuple(a for a in value if a in match.result and a not in key)
+        own = [atom for atom in query if atom in match.result and atom not in key]
+        own += [a for a in match.result if a not in (*own, *shared, *self.value_width)]
+        self.queries = (max(own, key=lambda atom: atom.size),) if own else ()
+        self.heads = (*self.key_heads, *(atom for atom in own if atom not in self.queries))
+
+        others = (x.atoms for name, x in match.operands.items() if name != "value")
+        if not (
+            set(self.keys) == set(match.reduced[_KEYS])
+            and set(self.keys).isdisjoint([*query, *match.result])
+            and set(self.width) == set(match.reduced[_WIDTH])
+            and all(set(self.value_width).isdisjoint(atoms) for atoms in others)
+            and max(size_of(self.width), size_of(self.value_width)) <= _WIDEST_HEAD
+        ):
+            raise LeftToJax(f"its axes are not those of heads of at most {_WIDEST_HEAD} entries")
+        # XLA would copy a cache that has just been updated, if only to drop a batch axis of 1.
+        if match.operands[self.names[1]].source.aval.shape[:1] == (1,):
+            self.batch.insert(0, ())
+        self.scores = [*self.batch, self.heads, self.queries, self.keys]
+        self.rows = [*self.batch, self.queries, self.heads]
+        self.layouts = [
+            [*self.rows, self.width],
+            [*self.batch, self.keys, self.key_heads, self.width],
+            [*self.batch, self.keys, self.key_heads, self.value_width],
+        ]
+
+
+class _Attention:
+    def __init__(
+        self,
+        match: Match,
+        before: Sequence[_Change],
+        after: Sequence[_Change],
+        present: Sequence[_Flag],
+        precision: lax.Precision,
+        graph: Graph,
+    ) -> None:
+        self._match, self._operands, self._graph = match, match.operands, graph
+        if not is_static(*(atom.size for x in match.operands.values() for atom in x.atoms)):
+            raise LeftToJax("its sizes are symbolic")
+        self._heads, self._precision = _Heads(match), precision
+        self._before, self._after, self._present = before, after, present
+
+    def swap(self) -> Swap:
+        heads = self._heads
+        for change in self._before:
+            self._check_on_scores(change)
+        for change in self._after:
+            self._check_on_weights(change)
+        # The source writes its scores out, so that much memory is there to be spent.
+        for name, axes in zip(heads.names, heads.layouts, strict=True):
+            check_spanning(self._operands[name].atoms, axes, math.prod(map(size_of, heads.scores)))
+        return self._match.swap(self._run, joined([*heads.rows, heads.value_width]))
+
+    def _has_keys(self, *names: str) -> bool:
+        return any(
+            atom in self._heads.keys for name in names for atom in self._operands[name].atoms
+        )
+
+    def _check_on_scores(self, change: _Change) -> None:
+        step, operand = change.step, self._operands[change.name]
+        if step.kind == "mask":
+            highest = highest_fill(operand.dtype)
+            if operand.constant is None or not operand.constant <= highest:
+                reason = f"masked scores are not set to a constant of {highest:.0e} or less"
+                raise LeftToJax(reason, step.equation)
+        elif step.kind == "factor":
+            if self._has_keys(change.name):
+                raise LeftToJax("its scale differs between the keys", step.equation)
+            if operand.constant is not None and not 0 < abs(operand.constant) < np.inf:
+                raise LeftToJax("its scale is 0 or not finite", step.equation)
+
+    def _check_on_weights(self, change: _Change) -> None:
+        step = change.step
+        if step.kind == "mask" and self._operands[change.name].constant != 0:
+            raise LeftToJax("masked weights are not set to 0", step.equation)
+        names = [flag.name for flag in change.flags]
+        is_mask = bool(names) and all(map(self._masks_scores, names))
+        if self._has_keys(*(names or [change.name])) and not is_mask:
+            raise LeftToJax("its weights are changed, as by dropout", step.equation)
+
+    def _masks_scores(self, name: str) -> bool:
+        """Whether a mask or a bias of the scores is made of that operand."""
+        flags = [*self._present, *(flag for change in self._before for flag in change.flags)]
+        names = [*(flag.name for flag in flags), *(change.name for change in self._before)]
+        used = [self._operands[name].source for name in names]
+        made_of = [*used, *(x for y in used for e in self._graph.before(y, 4) for x in e.invars)]
+        return any(atom is self._operands[name].source for atom in made_of)
+
+    def _identity(self, flag: _Flag) -> tuple[Any, ...]:
+        operand = self._operands[flag.name]
+        return id(operand.source), operand.atoms, flag.is_negated
+
+    def _mask(self, flags: Sequence[_Flag], read: Read, axes: Sequence[Labels]) -> Array:
+        masks = [self._operands[name].within(read, axes).astype(bool) for name, _ in flags]
+        masks = [~x if flag.is_negated else x for flag, x in zip(flags, masks, strict=True)]
+        return functools.reduce(operator.and_, masks, jnp.ones((1,) * len(axes), bool))
+
+    def _value(self, change: _Change, read: Read, axes: Sequence[Labels]) -> Any:
+        """What it adds or multiplies, with its sign or inverted."""
+        operand, step = self._operands[change.name], change.step
+        value: Any = operand.constant
+        if value is None or step.kind == "shift":
+            value = operand.within(read, axes).astype(operand.dtype)
+            if step.kind == "factor":
+                value = value.astype(accumulator_type(self._match.dtype))
+        return value if step.weight == 1 else -value if step.kind == "shift" else 1 / value
+
+    def _scores(self, read: Read) -> Scores:
+        axes, scores = self._heads.scores, Scores()
+        for change in self._before:
+            if change.step.kind == "mask":
+                fill = self._operands[change.name].constant
+                scores = scores.masked(self._mask(change.flags, read, axes), fill)
+            elif change.step.kind == "shift":
+                scores = scores.shifted(self._value(change, read, axes))
+            else:
+                scores = scores.scaled(self._value(change, read, axes))
+        if self._present:
+            scores = scores.masked(self._mask(self._present, read, axes), -np.inf)
+        zeroing = [f for change in self._after for f in change.flags if self._zeroes_keys(change)]
+        masking = [f for change in self._before if change.step.kind == "mask" for f in change.flags]
+        kept, visible = ({*map(self._identity, (*self._present, *x))} for x in (zeroing, masking))
+        if not kept or kept == visible:
+            return scores._replace(kept=scores.mask if kept else None)
+        return scores._replace(kept=self._mask([*self._present, *zeroing], read, axes))
+
+    def _zeroes_keys(self, change: _Change) -> bool:
+        return self._has_keys(*(flag.name for flag in change.flags))
+
+    def _run(self, read: Read) -> Array:
+        heads = self._heads
+        dtype = self._match.widest_type(*heads.names)
+        pairs = zip(heads.names, heads.layouts, strict=True)
+        query, key, value = (
+            self._operands[name].spanning(read, axes, dtype) for name, axes in pairs
+        )
+        with jax.numpy_dtype_promotion("standard"):  # Biases and scales may differ in type.
+            y = filled_attention(query, key, value, self._scores(read), self._precision)
+        # What is the same for all keys of a query applies to its result.
+        for change in self._after:
+            if change.step.kind == "mask" and not self._zeroes_keys(change):
+                y = jnp.where(self._mask(change.flags, read, [*heads.rows, ()]), y, 0)
+            elif not self._zeroes_keys(change):
+                y = widen(y) * self._value(change, read, [*heads.rows, ()])
+        return y
