@@ -266,7 +266,7 @@ def test_the_work_grows_in_step_with_the_layers():
         return pstats.Stats(profile).total_calls
 
     calls(2)  # Fills the caches.
-    assert calls(60) < 4.4 * calls(15)
+    assert calls(80) < 2.2 * calls(40)
 
 
 def test_weights_that_are_read_elsewhere_keep_their_gradient():

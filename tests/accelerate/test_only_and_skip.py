@@ -267,7 +267,7 @@ def eps_outside(x):
 
 
 def unshifted(x):
-    weights = jnp.exp(jnp.sin(x))  # Stops here.
+    weights = jnp.exp(x)  # Stops here.
     return weights / weights.sum(-1, keepdims=True)
 
 
@@ -278,7 +278,7 @@ def unshifted(x):
         (with_dropout, "dot_product_attention", "select_n"),
         (unbiased, "norm", "div"),
         (eps_outside, "norm", "add"),
-        (unshifted, "softmax", "sin"),
+        (unshifted, "softmax", "exp"),
     ],
 )
 def test_a_near_miss_names_the_operation_that_stopped_it_and_its_line(fn, operator, stop):

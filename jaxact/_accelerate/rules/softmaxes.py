@@ -69,7 +69,7 @@ _NORMALISED = _pattern(lambda x: jnp.exp(x) / jnp.exp(x).sum())
 def softmax(way: Way, graph: Graph) -> Swap | None:
     found, y = _found(_softmax, way, graph)
     if not found.uses and Found.nothing().like(_NORMALISED, y):
-        raise LeftToJax("it does not subtract the maximum of its row", found.stop)
+        raise LeftToJax("it does not subtract the maximum of its row", way[0])
     return _along_axes(functions.softmax, found, y)
 
 

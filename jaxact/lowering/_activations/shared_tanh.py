@@ -25,11 +25,13 @@ def _run(is_sigmoid: bool, *operands: Array, order: int = 0, **_: object) -> Arr
     """The value from `(x,)`, or dy times a derivative from `(dy, x)`."""
     x = operands[-1] / 2 if is_sigmoid else operands[-1]
     (core,) = call_kernel("tanh_core", [x], [ShapeDtypeStruct(x.shape, x.dtype)], count=x.size)
-    is_near = jnp.signbit(core)
-    y = with_sign_of(x, jnp.where(is_near, -core, 1 - core / 2))
+    is_near = jnp.abs(core) < 0.5
+    # The select keeps XLA from merging this factor with later ones into a subnormal constant.
+    gap = jnp.where(is_near, 0, jnp.abs(core) * 2.0**-1022)  # 2 (1 - |y|)
+    y = jnp.where(is_near, core, with_sign_of(core, 1 - gap / 2))
     if order == 0:
-        return jnp.where(is_near | (x > 0), (1 + y) / 2, core / 4) if is_sigmoid else y
-    slope = jnp.where(is_near, 1 - core * core, core * (1 - core / 4))
+        return jnp.where(is_near | (core > 0), (1 + y) / 2, gap / 4) if is_sigmoid else y
+    slope = jnp.where(is_near, 1 - core * core, gap * (1 - gap / 4))
     derivative = [slope, -2 * y * slope, (4 * y * y - 2 * slope) * slope][order - 1]
     return operands[0] * (derivative / 2 ** (order + 1) if is_sigmoid else derivative)
 

@@ -9,8 +9,8 @@ constexpr int kDoubles = kLanes / 2;
 using Doubles = Vector<double, kDoubles>;
 using Bits = Vector<uint64_t, kDoubles>;
 
-// With |x| = n log(2) / 2 + r, exp(-2 |x|) is 2**-n (1 - tanh r) / (1 + tanh r). A Padé fraction for
-// tanh r has short polynomials, and needs no division of its own.
+// With |x| = n log(2) / 2 + r, exp(-2 |x|) is 2**-n (1 - tanh r) / (1 + tanh r). A Padé fraction
+// for tanh r has short polynomials, and needs no division of its own.
 JAXACT_INLINE inline Doubles core(Doubles x) {
   constexpr double kVanishes = 355.2;  // Here the slope is under the least normal number.
   constexpr double kRounder = 0x1.8p52;
@@ -25,11 +25,15 @@ JAXACT_INLINE inline Doubles core(Doubles x) {
   // 4 * 2**-n. The low bits of `shifted` hold n.
   const Doubles lifted = bit_cast<Doubles>((1025 - bit_cast<Bits>(shifted)) << 52);
   const Doubles falling = (1 + (even - odd)) * lifted, rising = 1 + (even + odd);
-  const Doubles near = -((1 - lifted / 4) * (1 + even) + (1 + lifted / 4) * odd);
-  return (n < 2 ? near : falling) / (falling / 4 + rising);
+  const Doubles near = (1 - lifted / 4) * (1 + even) + (1 + lifted / 4) * odd;
+  const Doubles quotient = (n < 2 ? near : falling) / (falling / 4 + rising);
+  const Doubles far = quotient < 0x1p-1022 ? splat<kDoubles>(0.5) : quotient * 0x1p1022;
+  const Bits sign = bit_cast<Bits>(x) ^ bit_cast<Bits>(size);
+  return bit_cast<Doubles>(bit_cast<Bits>(n < 2 ? quotient : far) | sign);
 }
 
-// x -> -tanh |x| where |x| is under 0.52, and elsewhere 2 (1 - tanh |x|)
+// x -> tanh x where that is under 0.48 in size, and elsewhere 2**1023 (1 - |tanh x|) with x's sign,
+// which is at least 0.5 in size.
 void plan_tanh_core(Attributes& attributes, Plan& plan) {
   const Index count = attributes.integer("count"), vectors = ceil_div(count, Index{kDoubles});
   const auto x = plan.operand<double>(count);
