@@ -220,7 +220,8 @@ def inlined(jitted: Any) -> Any:
     """It shares the traces of a jitted function, and leaves their equations in the caller's."""
     info = jitted._jit_info
     statics = {"static_argnums": info.static_argnums, "static_argnames": info.static_argnames}
-    return jax.jit(jitted._fun, inline=True, **statics)
+    # From jax 0.12 on, `inline=True` leaves a call. The sigmoid has the value that does not.
+    return jax.jit(jitted._fun, inline=vars(jax.nn.sigmoid)["_jit_info"].inline, **statics)
 
 
 def jit_like(jitted: Any, fn: Callable[..., Any]) -> Any:

@@ -3,8 +3,10 @@
 `python tests/random_programs.py 0 2000` checks the programs of those seeds.
 """
 
+import contextlib
 import sys
 from functools import partial
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -15,6 +17,7 @@ from harness import assert_close, on_cpu, quick_jit
 from jax import lax
 
 from jaxact import accelerate
+from jaxact._accelerate.rules import convolutions, dense
 from jaxact.primitives._core.uses import uses_in
 
 SHAPE = (2, 4, 4, 4)
@@ -62,6 +65,17 @@ def softmax(x, w, sum_axis=-1):
 def attention(x, w, change=lambda weights: weights, extra=lambda weights: 0):
     weights = jax.nn.softmax(jnp.einsum("btnh,bsnh->bnts", x, x * w) / 2)
     return jnp.einsum("bnts,bsnh->btnh", change(weights), jnp.sin(x)) + extra(weights)
+
+
+def folded_norm(x, w):
+    inverse = w * (x.var(-1, keepdims=True) + 0.1) ** -0.5
+    return x * inverse + (VECTOR - x.mean(-1, keepdims=True) * inverse)
+
+
+def zeroed_attention(x, w):
+    mask = jnp.tri(4, k=-1, dtype=bool)
+    scores = (jnp.where(mask, x @ x.mT - MATRIX, -1e30) + w) * (1 + w[:, None, None] ** 2) / 8
+    return x + jnp.where(mask, jax.nn.softmax(scores), 0) * w[:, None, None] @ jnp.sin(x)
 
 
 def loss(x, w):
@@ -203,6 +217,9 @@ LAYERS = [
     partial(gradients_inside, in_vmap, jax.nn.leaky_relu),
     partial(gradients_inside, in_scan, jax.nn.softplus),
     partial(gradients_inside, in_cond, jax.nn.elu),
+    lambda x, w: jax.nn.silu(jnp.einsum("oi,bhwi->bhwo", MATRIX * w, x) - w),
+    folded_norm,
+    zeroed_attention,
     # Near misses.
     partial(softmax, sum_axis=-2),
     lambda x, w: norm(x, w, -1, variance_axes=-2),
@@ -272,13 +289,24 @@ def build(layers, transformations, depth, wrap):
     return fn
 
 
+@contextlib.contextmanager
+def every_product_gains():
+    """Or such small dense layers, and these convolutions in float64, would be left to JAX."""
+    least = dict.fromkeys(("_LEAST_WITH_ACTIVATION", "_LEAST_ROWS"), 1)
+    with (
+        mock.patch.multiple(dense, **least),
+        mock.patch.object(convolutions, "why_no_gain", return_value=None),
+    ):
+        yield
+
+
 def check(seed):
     """In float64 only a wrong swap can make a difference. Fusions and kernels need float32."""
     program, rng = draw(seed), np.random.default_rng(seed)
     dtype = np.float32 if seed % len(LAYERS) % 2 == seed // len(LAYERS) % 2 else np.float64
     args = rng.normal(size=SHAPE).astype(dtype), rng.uniform(0.5, 1.5, 4).astype(dtype)
     functions = build(*program, lambda fn: fn), build(*program, accelerate)
-    with on_cpu(), jax.enable_x64(dtype == np.float64):
+    with on_cpu(), jax.enable_x64(dtype == np.float64), every_product_gains():
         traced = [quick_jit(fn).trace(*args) for fn in functions]
         plain, fast = (one.lower().compile() for one in traced)
         want, got = plain(*args), fast(*args)

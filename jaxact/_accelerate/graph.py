@@ -1,6 +1,8 @@
 """A jaxpr as a graph: who writes and who reads each variable, and which are constant."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -69,10 +71,14 @@ class Graph:
         self.named: dict[Var, Any] = {}  # The first round's swaps, by their first results.
         self.live = set(map(id, live(equations, results)))
         self.backward = {id(e) for e in equations if "transpose" in _compat.transformations(e)}
-        self._positions = {id(equation): i for i, equation in enumerate(equations)}
-        self._producers = {v: equation for equation in equations for v in equation.outvars}
+        self._positions: MutableMapping[int, int] = {
+            id(equation): i for i, equation in enumerate(equations)
+        }
+        self._producers: MutableMapping[Var, JaxprEqn] = {
+            v: e for e in equations for v in e.outvars
+        }
         self._readers: dict[Var, list[JaxprEqn]] = {}
-        self._constants: dict[Var, np.ndarray] = {}
+        self._constants: MutableMapping[Var, np.ndarray] = {}
         for equation in equations:
             for variable in dict.fromkeys(read_by([equation])):
                 self._readers.setdefault(variable, []).append(equation)
@@ -85,6 +91,16 @@ class Graph:
             if isinstance(dtype, np.dtype) and all(value is not None for value in values):
                 with np.errstate(all="ignore"):
                     self._constants[equation.outvars[0]] = np.asarray(fold(*values)).astype(dtype)
+
+    def with_inside(self, call: JaxprEqn, equations: Sequence[JaxprEqn]) -> "Graph":
+        """A view in which these equations compute a call's result."""
+        inner, view = Graph(equations, [], self.context), copy.copy(self)
+        view._producers = ChainMap(inner._producers, self._producers)
+        view._constants = ChainMap(inner._constants, self._constants)
+        view._positions = ChainMap(
+            dict.fromkeys(inner._positions, self.position(call)), self._positions
+        )
+        return view
 
     def constant(self, atom: Any) -> np.ndarray | None:
         """The one real value of all its entries, if that is known."""

@@ -98,8 +98,9 @@ class Numbering:
             with np.errstate(all="ignore"):
                 value = self._constants[operands[0]].astype(equation.params["new_dtype"])
             return [self._of_constant(value, types[0][0])]
-        # A `vmap` broadcasts a constant in two steps.
-        if equation.primitive is primitives.broadcast_in_dim_p and operands[0] in self._constants:
+        # A `vmap` makes the zeros of a derivative rule in two steps.
+        is_zero = bool(operands) and self._constants.get(operands[0]) == 0
+        if is_zero and equation.primitive is primitives.broadcast_in_dim_p:
             return [self._of_constant(self._constants[operands[0]], types[0][0])]
         # A scatter's name says all that the jaxpr of its update does, which is traced anew.
         ignored = "update_jaxpr" if equation.primitive is primitives.scatter_add_p else None

@@ -99,8 +99,8 @@ def _found(pattern: Pattern, way: Way, graph: Graph) -> tuple[Found, Term]:
     call, nothing = way[0], Found.nothing()
     # JAX's own may have a derivative rule, and so be a call. Any other rule is for its author.
     if _compat.is_softmax_or_logsumexp(call) and (body := _compat.call_body(call)) is not None:
-        inside = calls.opened([*calls.equations_of(call, body, {}), *way[1:]], graph.context)
-        graph = Graph(inside, [], graph.context)
+        inside = calls.opened(calls.equations_of(call, body, {}), graph.context)
+        graph = graph.with_inside(call, inside)
     y = Term.of_result(graph, way[-1])
     return nothing.like(pattern, y) or nothing, y
 
