@@ -14,6 +14,7 @@ nav:
       - softmax.md
       - porting.md
   - Measurements:
+      - programs.md
       - speed.md
       - accuracy.md
       - gpu.md

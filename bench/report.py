@@ -15,7 +15,7 @@ PEERS = {"torch": "PyTorch", "jax": "stock JAX"}
 
 ROOT = Path(__file__).parents[1]
 # Each has blocks between <!-- name --> and <!-- end -->.
-PAGES = (ROOT / "README.md", ROOT / "docs/speed.md")
+PAGES = (ROOT / "README.md", ROOT / "docs/speed.md", ROOT / "docs/programs.md")
 
 # Below this, PyTorch's time for a call is mostly Python's.
 LEAST_TORCH_SECONDS = 2e-4
@@ -49,7 +49,7 @@ def line(row: Row) -> str:
     return f"{row['name']:62} forward{cells(row['forward'])} | both{cells(row['both'])}"
 
 
-def _table(header: list[str], lines: list[list[str]]) -> str:
+def table(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(
         f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines)
     )
@@ -76,7 +76,7 @@ def summary(rows: list[Row]) -> str:
     for title, contenders in comparisons.items():
         ratios = {name: speedups(group, *contenders) for name, group in groups.items()}
         if lines := [[name, *cells(each)] for name, each in ratios.items() if each]:
-            tables.append(_table([title, "cases", "mean", "worst", "cases under 0.8"], lines))
+            tables.append(table([title, "cases", "mean", "worst", "cases under 0.8"], lines))
     return "\n\n".join(tables)
 
 
@@ -86,7 +86,7 @@ def headline(rows: list[Row]) -> str:
         ratios = speedups(rows, peer)
         figures = (f"{summarize(ratios):.2f}×" for summarize in (geometric_mean, median, min))
         lines.append([PEERS[peer], str(len(ratios)), *figures])
-    return _table(["speed over", "cases", "geometric mean", "median", "worst"], lines)
+    return table(["speed over", "cases", "geometric mean", "median", "worst"], lines)
 
 
 def details(rows: list[Row], ceilings: dict[str, float]) -> str:
@@ -101,7 +101,7 @@ def details(rows: list[Row], ceilings: dict[str, float]) -> str:
 
     columns = [*PEERS.values(), "ceiling"]
     header = ["workload", "jaxact forward", *columns, "jaxact both", *columns]
-    return _table(
+    return table(
         header, [[row["name"], *cells(row["forward"]), *cells(row["both"])] for row in rows]
     )
 
@@ -131,6 +131,15 @@ def chart(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+def fill_in(blocks: dict[str, str]) -> None:
+    for page in PAGES:
+        text = page.read_text()
+        for name, block in blocks.items():
+            marked = f"(<!-- {name} -->).*?(<!-- end -->)"
+            text = re.sub(marked, rf"\1\n{block}\n\2", text, flags=re.S)
+        page.write_text(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
@@ -143,15 +152,10 @@ def main() -> None:
         "headline": headline(drawn),
         "summary": summary(rows),
         "ceilings": f"{ceilings['bytes'] / 1e9:.0f} GB/s and {ceilings['flops'] / 1e9:.0f} GFLOP/s",
-        "eager": _table(list(eager), [[f"{ratio:.2f}" for ratio in eager.values()]]),
+        "eager": table(list(eager), [[f"{ratio:.2f}" for ratio in eager.values()]]),
         "named": details(named, ceilings),
     }
-    for page in PAGES:
-        text = page.read_text()
-        for name, block in blocks.items():
-            marked = f"(<!-- {name} -->).*?(<!-- end -->)"
-            text = re.sub(marked, rf"\1\n{block}\n\2", text, flags=re.S)
-        page.write_text(text)
+    fill_in(blocks)
     chart(drawn, ROOT / "docs/speed.png")
 
 

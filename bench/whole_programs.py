@@ -1,6 +1,6 @@
 """Times whole programs with and without `accelerate`, with glibc's allocator as users have it.
 
-Each program runs in a process of its own. `--save` keeps the results for report.py.
+Each program runs in a process of its own. `--save` keeps the results for programs_report.py.
 """
 
 import argparse

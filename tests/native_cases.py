@@ -229,7 +229,20 @@ def check(rng, fn, shapes, form, is_exact, dtype):
             0 if is_exact else (1e-4 if dtype == np.float32 else 2**-7) * max(np.abs(want).max(), 1)
         )
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=f"{fn} {shapes} {dtype}")
-    return set(re.findall(r"custom_call @jaxact_(\w+)\(", native.as_text()))
+    return kernels_in(native)
+
+
+def check_shared_tanh(rng):
+    """The one float64 kernel, which only `accelerate` asks for."""
+    x = 5 * rng.normal(size=rng.integers(256, 100_000))
+    with jax.enable_x64(True):
+        lowered = jax.jit(lambda x: jax.jvp(jaxact.accelerate(jnp.tanh), (x,), (x,))).lower(x)
+        np.testing.assert_allclose(lowered.compile()(x), (np.tanh(x), x / np.cosh(x) ** 2), 1e-14)
+    return kernels_in(lowered)
+
+
+def kernels_in(lowered):
+    return set(re.findall(r"custom_call @jaxact_(\w+)\(", lowered.as_text()))
 
 
 def check_rounds(seed, rounds):
@@ -239,6 +252,7 @@ def check_rounds(seed, rounds):
     assert jaxact.load_native(), library.status().problem
     rng, ran = np.random.default_rng(seed), set()
     for round_number in range(rounds):
+        ran |= check_shared_tanh(rng)
         for case in cases(rng):
             ran |= check(rng, *case, (np.float32, jnp.bfloat16)[round_number % 2])
     return ran

@@ -1,5 +1,6 @@
-"""The Flax classes of transformers 4.57, and keras-hub's backbones, with random weights."""
+"""The Flax classes of transformers 4.57, keras-hub's backbones, and a model in Flax NNX."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,7 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from programs.common import Job, integers, normal, program, random_like, training, whole
+from programs.common import (
+    Job,
+    Wrap,
+    integers,
+    normal,
+    program,
+    random_like,
+    training,
+    training_by_recipe,
+    whole,
+)
 
 _WORDS = 8000
 
@@ -91,6 +102,31 @@ def _bart() -> Job:
         return optax.softmax_cross_entropy_with_integer_labels(logits, target[:, 1:]).mean()
 
     return training(loss, params, *_padded(4, 160), integers(_WORDS, 4, 49))
+
+
+@program("transformer's training, by the recipe (Flax NNX)")
+def _nnx_transformer() -> Job:
+    from flax import nnx
+
+    class Block(nnx.Module):
+        def __init__(self, rngs: nnx.Rngs) -> None:
+            self.first, self.second = nnx.LayerNorm(128, rngs=rngs), nnx.LayerNorm(128, rngs=rngs)
+            self.attend = nnx.MultiHeadAttention(4, 128, decode=False, rngs=rngs)
+            self.up, self.down = nnx.Linear(128, 512, rngs=rngs), nnx.Linear(512, 128, rngs=rngs)
+
+        def __call__(self, x: Array) -> Array:
+            x += self.attend(self.first(x), mask=nnx.make_causal_mask(x[..., 0]))
+            return x + self.down(nnx.gelu(self.up(self.second(x))))
+
+    shapes = nnx.eval_shape(lambda: nnx.Sequential(*(Block(nnx.Rngs(0)) for _ in range(3))))
+    graph, state = nnx.split(shapes)
+
+    def loss(wrap: Wrap, state: Any, x: Array) -> Array:
+        return jnp.mean((wrap(nnx.merge(graph, state))(x) - x) ** 2)
+
+    return training_by_recipe(
+        lambda wrap: partial(loss, wrap), random_like(state), normal(8, 192, 128)
+    )
 
 
 def _backbone(model: Any, inputs: Any) -> Job:
