@@ -88,7 +88,7 @@ class Graph:
         if (fold := _FOLDS.get(equation.primitive.name)) is not None:
             values = list(map(self.constant, equation.invars))
             dtype = getattr(equation.outvars[0].aval, "dtype", None)
-            if isinstance(dtype, np.dtype) and all(value is not None for value in values):
+            if _is_real(dtype) and all(value is not None for value in values):
                 with np.errstate(all="ignore"):
                     self._constants[equation.outvars[0]] = np.asarray(fold(*values)).astype(dtype)
 
@@ -107,7 +107,7 @@ class Graph:
         if not isinstance(atom, Literal):
             return self._constants.get(atom)
         aval: Any = atom.aval
-        is_number = not aval.shape and isinstance(aval.dtype, np.dtype) and aval.dtype.kind != "c"
+        is_number = not aval.shape and _is_real(aval.dtype)
         return np.asarray(atom.val).astype(aval.dtype) if is_number else None
 
     def position(self, equation: JaxprEqn) -> int:
@@ -189,6 +189,10 @@ class Graph:
             return False
         large = (x for x in equation.invars if known_less(size(atom), 8 * size(x)))
         return all(self.is_outer(x, reach - 1) for x in large)
+
+
+def _is_real(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind != "c"
 
 
 def _grows(atom: Any, reader: JaxprEqn) -> bool:

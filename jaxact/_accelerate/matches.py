@@ -135,6 +135,7 @@ class Match:
 
         self.steps = {n: operand(n, each[0][-1]) for n, each in paths.items() if n in found.steps}
         own = {name: each for name, each in paths.items() if name not in found.steps}
+        _check_no_operand_is_a_step(found, paths)
         self.operands = {name: operand(name, x) for name, x in _sources(own, result).items()}
 
     def atoms(self, labels: Labels) -> Labels:
@@ -207,6 +208,26 @@ def _solved(uses: Iterable[Sequence[Sequence[Term]]]) -> Atoms:
         if all(len(set(each)) == len(each) and size_of(each) != 0 for each in arrays):
             return atoms
     raise LeftToJax("an array is empty, or meets its own sums along other axes")
+
+
+def _check_no_operand_is_a_step(
+    found: Found, paths: Mapping[str, Sequence[Sequence[Term]]]
+) -> None:
+    """A swap would compute such a value anew, and its gradient would miss that use."""
+    walked: set[Term] = set()
+    for name, uses in found.uses.items():
+        for use in uses:
+            term = use.origin() if name in found.steps else use.reader
+            while term is not None and term not in walked:
+                walked.add(term)
+                term = term.reader
+    graph = next(iter(found.uses.values()))[0].graph
+    steps = {term.atom for term in walked if isinstance(term.atom, Var)}
+    for swap in [graph.named[atom] for atom in steps if atom in graph.named]:
+        steps.update(e.outvars[0] for e in graph.between(swap.operands, swap.results))
+    for origin in (each[0][-1] for name, each in paths.items() if name not in found.steps):
+        if origin.equation and origin.atom in steps and graph.computes(origin.equation):
+            raise LeftToJax("one of its intermediates is also an operand", origin.equation)
 
 
 def _sources(paths: Mapping[str, Sequence[Sequence[Term]]], result: Term) -> dict[str, Term]:

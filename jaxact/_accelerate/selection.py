@@ -80,7 +80,9 @@ class _Round:
         graph, starts = self._graph, dict[str | None, list[JaxprEqn]]()
         for equation in graph.equations:
             # Under `grad` alone, the last steps of the forward pass are dead.
-            if id(equation) in graph.live or graph.context.at(equation).order:
+            if equation.outvars and (
+                id(equation) in graph.live or graph.context.at(equation).order
+            ):
                 for kind in {kind_of(equation), graph.name(equation)}:
                     starts.setdefault(kind, []).append(equation)
         for rule in rules:
@@ -90,12 +92,13 @@ class _Round:
                 yield from ((rule, way) for way in ways if kind_of(way[-1]) in ends)
 
     def _try(self, rule: Rule, way: Way) -> None:
-        graph, name, arithmetic = self._graph, rule.name, None
+        graph, name, is_reported = self._graph, rule.name or "", rule.name is not None
+        arithmetic = None  # Until the rule has found all of its operator.
         try:
             if (swap := rule.find(way, graph)) is None:
                 return
-            swap = swap._replace(name=swap.name or rule.name or "")
-            name, equations = name and swap.name, graph.between(swap.operands, swap.results)
+            swap = swap._replace(name=(name := swap.name or name))
+            equations = graph.between(swap.operands, swap.results)
             arithmetic = {id(e) for e in equations if graph.computes(e) or e is way[-1]}
             if self._names_operators:
                 graph.named.setdefault(swap.results[0], swap)
@@ -107,16 +110,23 @@ class _Round:
                 raise LeftToJax(KEEPS_JAX_RULE)
         except LeftToJax as refusal:
             # A product in a backward pass is no layer.
-            if name and not (rule.family == "dense" and graph.context.at(way[0]).is_backward):
+            if is_reported and not (
+                rule.family == "dense" and graph.context.at(way[0]).is_backward
+            ):
                 miss = Miss(name, way[-1], refusal.reason, refusal.stop)
                 self._refused.append(_Refused(miss, way, arithmetic))
             return
         self.selected.append(selected)
         self.taken.update(dict.fromkeys(arithmetic, selected))
         is_linear = rule.family in ("conv", "dense", "pool")
-        if name and selected.backwards and graph.context.at(way[-1]).order > 1 and not is_linear:
+        if (
+            is_reported
+            and selected.backwards
+            and graph.context.at(way[-1]).order > 1
+            and not is_linear
+        ):
             self._refused.append(_Refused(Miss(name, way[-1], KEEPS_JAX_RULE), way, arithmetic))
-        elif name or is_linear or not self._names_operators:
+        elif is_reported or is_linear or not self._names_operators:
             self._complete |= arithmetic
 
     def _checked(

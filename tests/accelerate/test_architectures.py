@@ -186,6 +186,7 @@ def test_every_attention_and_norm_is_found(name):
     assert counts(accelerate(fn), *args) == tuple(wanted)
 
 
+@pytest.mark.thorough
 @pytest.mark.many_cases
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_training_step_is_swapped_whole_and_computes_the_same(name):

@@ -254,6 +254,7 @@ def test_no_warning_where_nothing_is_lost():
         assert operators(fn, normal(4, 4), normal(3, 4))
 
 
+@pytest.mark.thorough
 def test_the_work_grows_in_step_with_the_layers():
     def calls(layers):
         def loss(w, x):

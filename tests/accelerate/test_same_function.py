@@ -163,6 +163,84 @@ def test_padding_on_several_devices(sharded):
         assert_same(fn, *args, outside=lambda fn: gradient(outside(fn), (1, 2)))
 
 
+NO_KEY = np.tri(4, k=-1, dtype=bool)  # For the first query.
+
+
+def test_a_bias_after_the_mask_has_a_gradient_for_a_query_with_no_key():
+    def fn(q, k, v, bias):
+        return jax.nn.softmax(jnp.where(NO_KEY, q @ k.T, -1e9) + bias) @ v
+
+    assert_same_with_gradients(fn, *normal(4, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda s, bias: jnp.where(NO_KEY, (s + bias).astype(np.float32), -1e9),
+        lambda s, bias: (s * 0 + jnp.where(NO_KEY, bias, -6e4)).astype(np.float32) * 2,
+    ],
+)
+def test_a_narrow_bias_does_not_overflow_in_a_wider_step(scores):
+    def fn(q, k, v, bias):
+        return jax.nn.softmax(scores(q @ k.T, bias)).astype(v.dtype) @ v
+
+    assert np.isfinite(assert_same(fn, *np.float16(normal(4, 4, 4)), tolerance=1e-2)).all()
+
+
+# Values in several roles, and odd ones.
+
+
+def norm_plus_its_mean(x, _):
+    mean = x.mean(0, keepdims=True)
+    return (x - mean) * lax.rsqrt(x.var(0, keepdims=True) + 1e-5) + mean
+
+
+def scores_as_their_own_bias(q, k):
+    scores = q @ k.T
+    return jax.nn.softmax(scores * 2 + scores.T) @ k
+
+
+def two_broadcasts(x, _):
+    a, b = (jnp.broadcast_to(x[:, :1], (4, 4)) for _ in range(2))
+    top = b.max(1, keepdims=True)
+    return jnp.exp(a - top) / jnp.exp(b - top).sum(1, keepdims=True)
+
+
+ODD = {
+    "its own labels": lambda x, _: ((log_p := jax.nn.log_softmax(x)).T * log_p).sum(1),
+    "its own values": lambda q, k: (weights := jax.nn.softmax(q @ k.T)) @ weights.T,
+    "its own bias": norm_plus_its_mean,
+    "scores as a bias": scores_as_their_own_bias,
+    "two broadcasts": two_broadcasts,
+    "integer labels": lambda x, _: jnp.einsum(
+        "ij,ij->ij", np.eye(4, dtype=int), jax.nn.log_softmax(x)
+    ).sum(1),
+    "weights times 0": lambda q, k: (jax.nn.softmax(q @ k.T) * 0) @ k,
+    "a complex average": lambda x, _: (
+        (
+            lax.reduce_window(x * 1j, 0j, lax.add, (2, 2), (1, 1), "VALID")
+            / jnp.full((3, 3), 4.0).astype(np.complex64)
+        ).imag
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_an_odd_program(name):
+    if "complex" in name:
+        assert_same(ODD[name], *normal(2, 4, 4))
+    else:
+        assert_same_with_gradients(ODD[name], *normal(2, 4, 4))
+
+
+def test_a_narrow_slope_under_strict_promotion():
+    def fn(x, slope):
+        return 2 * jax.nn.leaky_relu(x, slope.astype(np.float32))
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert_same(fn, normal(4), np.float16(normal(4)))
+
+
 # Labels that name no class.
 
 

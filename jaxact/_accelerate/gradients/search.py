@@ -167,9 +167,8 @@ class Gradients:
             # From each step down to the unknown, the operations and which operand to follow.
             paths: dict[int, tuple[tuple[Hashable, int], ...]] = {derivative.unknown: ()}
             options = []
-            for number in sorted(
-                self._numbering.parts([derivative.gradients[index]], derivative.unknown)
-            ):
+            parts = self._numbering.parts([derivative.gradients[index]], derivative.unknown)
+            for number in sorted(parts):
                 operation, operands = expressions[number]
                 side = next((i for i, x in enumerate(operands) if x in paths), None)
                 if side is not None and operation != SUM:

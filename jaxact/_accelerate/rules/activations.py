@@ -87,7 +87,11 @@ def _with_parameter(ours: Following, match: Match) -> Swap:
             raise LeftToJax(str(error)) from None
 
     def run(read: Read) -> Array:
-        given = parameter.within(read, axes) if parameter.constant is None else parameter.constant
-        return function(x.spanning(read, axes, match.widest_type("x")), given)
+        dtype, given = match.widest_type("x"), parameter.constant
+        if given is None:
+            return function(
+                x.spanning(read, axes, dtype), parameter.within(read, axes).astype(dtype)
+            )
+        return function(x.spanning(read, axes, dtype), given)
 
     return match.swap(run, match.result)

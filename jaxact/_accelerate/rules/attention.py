@@ -145,9 +145,10 @@ class _Heads:
             and set(self.keys).isdisjoint([*query, *match.result])
             and set(self.width) == set(match.reduced[_WIDTH])
             and all(set(self.value_width).isdisjoint(atoms) for atoms in others)
-            and max(size_of(self.width), size_of(self.value_width)) <= _WIDEST_HEAD
         ):
-            raise LeftToJax(f"its axes are not those of heads of at most {_WIDEST_HEAD} entries")
+            raise LeftToJax("its axes are not those of queries, keys and values")
+        if max(size_of(self.width), size_of(self.value_width)) > _WIDEST_HEAD:
+            raise LeftToJax(f"its heads are wider than {_WIDEST_HEAD}")
         # XLA would copy a cache that has just been updated, if only to drop a batch axis of 1.
         if match.operands[self.names[1]].source.aval.shape[:1] == (1,):
             self.batch.insert(0, ())
@@ -178,6 +179,10 @@ class _Attention:
 
     def swap(self) -> Swap:
         heads = self._heads
+        for step, name, _ in (*self._before, *self._after):
+            factor = self._operands[name].constant if step.kind == "factor" else None
+            if factor is not None and not 0 < abs(factor) < np.inf:
+                raise LeftToJax("a factor is 0 or not finite", step.equation)
         for change in self._before:
             self._check_on_scores(change)
         for change in self._after:
@@ -199,11 +204,8 @@ class _Attention:
             if operand.constant is None or not operand.constant <= highest:
                 reason = f"masked scores are not set to a constant of {highest:.0e} or less"
                 raise LeftToJax(reason, step.equation)
-        elif step.kind == "factor":
-            if self._has_keys(change.name):
-                raise LeftToJax("its scale differs between the keys", step.equation)
-            if operand.constant is not None and not 0 < abs(operand.constant) < np.inf:
-                raise LeftToJax("its scale is 0 or not finite", step.equation)
+        elif step.kind == "factor" and self._has_keys(change.name):
+            raise LeftToJax("its scale differs between the keys", step.equation)
 
     def _check_on_weights(self, change: _Change) -> None:
         step = change.step
@@ -222,9 +224,12 @@ class _Attention:
         made_of = [*used, *(x for y in used for e in self._graph.before(y, 4) for x in e.invars)]
         return any(atom is self._operands[name].source for atom in made_of)
 
-    def _identity(self, flag: _Flag) -> tuple[Any, ...]:
-        operand = self._operands[flag.name]
-        return id(operand.source), operand.atoms, flag.is_negated
+    def _identities(self, flags: Sequence[_Flag]) -> set[tuple[Any, ...]]:
+        """What is equal for two lists of flags just if they are the same beside `where=`."""
+        pairs = (
+            (self._operands[name], is_negated) for name, is_negated in (*self._present, *flags)
+        )
+        return {(id(x.source), x.atoms, is_negated) for x, is_negated in pairs}
 
     def _mask(self, flags: Sequence[_Flag], read: Read, axes: Sequence[Labels]) -> Array:
         masks = [self._operands[name].within(read, axes).astype(bool) for name, _ in flags]
@@ -244,6 +249,7 @@ class _Attention:
     def _scores(self, read: Read) -> Scores:
         axes, scores = self._heads.scores, Scores()
         for change in self._before:
+            scores = scores.in_at_least(self._operands[change.name].dtype)
             if change.step.kind == "mask":
                 fill = self._operands[change.name].constant
                 scores = scores.masked(self._mask(change.flags, read, axes), fill)
@@ -255,9 +261,11 @@ class _Attention:
             scores = scores.masked(self._mask(self._present, read, axes), -np.inf)
         zeroing = [f for change in self._after for f in change.flags if self._zeroes_keys(change)]
         masking = [f for change in self._before if change.step.kind == "mask" for f in change.flags]
-        kept, visible = ({*map(self._identity, (*self._present, *x))} for x in (zeroing, masking))
-        if not kept or kept == visible:
-            return scores._replace(kept=scores.mask if kept else None)
+        if not self._present and not zeroing:
+            return scores
+        # If the very mask of the scores zeroes the weights, a query without keys simply gets 0.
+        if self._identities(zeroing) == self._identities(masking):
+            return scores._replace(kept=scores.mask)
         return scores._replace(kept=self._mask([*self._present, *zeroing], read, axes))
 
     def _zeroes_keys(self, change: _Change) -> bool:

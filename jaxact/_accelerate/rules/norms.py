@@ -178,9 +178,9 @@ class _Norm:
                 return self._by_rows()
             raise LeftToJax(_MISPLACED)
         for spelling, swap in (
-            ("(r+)(F+|f+)(r*)", self._batch),
-            ("(f*)(r+)([fF]*)([rR]*)", partial(self._groups, False)),
-            ("(f*)(F*)(R*)(r+)", partial(self._groups, True)),
+            ("(r+)(F+|f+)(r*)", self._batch),  # Such as (examples, pixels, channels).
+            ("(f*)(r+)([fF]*)([rR]*)", partial(self._groups, False)),  # Channels-last.
+            ("(f*)(F*)(R*)(r+)", partial(self._groups, True)),  # Channels-first.
         ):
             if parts := re.fullmatch(spelling, letters):
                 spans = map(parts.span, range(1, parts.re.groups + 1))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxact import _compat
 from jaxact._accelerate import calls
 from jaxact._accelerate.axes import Labels, size_of
-from jaxact._accelerate.graph import Graph, Way, size
+from jaxact._accelerate.graph import Graph, Way, is_float, size
 from jaxact._accelerate.matches import FEW_VALUES, Match, Read, Swap, check_spanning, joined
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.patterns import Found, Pattern, either, named
@@ -120,6 +120,8 @@ def _along_axes(
     axes, x, mask = [(atom,) for atom in order], match.operands["x"], match.operands.get("where")
     along = tuple(i - len(order) for i, atom in enumerate(order) if atom in classes)
     check_spanning(x.atoms, axes)
+    if not reduces and not set(classes) <= set(match.result):
+        raise LeftToJax("its sums are not along an axis of its result")
 
     def run(read: Read) -> Array:
         where = None if mask is None else mask.within(read, axes)
@@ -195,6 +197,7 @@ def _loss(pattern: Pattern, way: Way, graph: Graph, finish: Callable[..., Array]
                 labels = jnp.where(labels < 0, labels + size_of(classes), labels)
         else:
             labels = operands["labels"].spanning(read, axes, operands["labels"].source_type)
+            labels = labels if is_float(operands["labels"].source) else labels.astype(match.dtype)
         where = operands["where"].within(read, axes) if "where" in operands else None
         x = operands["x"].spanning(read, axes, dtype)
         loss = loss_functions.cross_entropy(x, labels, axis=axis, where=where)

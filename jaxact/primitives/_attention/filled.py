@@ -35,7 +35,8 @@ def highest_fill(dtype: DTypeLike) -> float:
 class Scores(NamedTuple):
     """`where(mask, scale * product + bias, fill)`. Weights are zeroed where `kept` is false.
 
-    Its arrays have the scores' rank.
+    Its arrays have the scores' rank. A scale or a fill that is known is a Python float. `kept` is
+    the very object `mask` if the two are known to be equal.
     """
 
     scale: Any = 1.0
@@ -43,6 +44,12 @@ class Scores(NamedTuple):
     mask: Array | None = None
     fill: Any = -np.inf
     kept: Array | None = None
+
+    def in_at_least(self, dtype: DTypeLike) -> "Scores":
+        """For a step in that type, at which a narrower bias or fill could overflow."""
+        if self.bias is None or not jnp.issubdtype(dtype, jnp.floating):
+            return self
+        return self._replace(bias=self.bias.astype(jnp.promote_types(self.bias.dtype, dtype)))
 
     def shifted(self, shift: Array) -> "Scores":
         is_unchanged = isinstance(self.fill, float) and self.fill == -np.inf
@@ -98,7 +105,8 @@ def _checked(
     # low as the hidden ones.
     is_clear = (visible & (bias > top / 2) & (top <= highest_fill(bias.dtype) / _SLACK)).any(-1)
     if kept is None:
-        is_keyless = ~mask.any(-1) & (fill.min(-1) == fill.max(-1)) & jnp.isfinite(fill.min(-1))
+        # A fill that differs between the keys has a gradient, even where rounding evens it out.
+        is_keyless = ~mask.any(-1) & jnp.isfinite(fill[..., 0]) & (fill.shape[-1] == 1)
     else:
         is_keyless = ~kept.any(-1)
     options: dict[str, Any] = {"scale": scale, "precision": precision}
