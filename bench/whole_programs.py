@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--held-out", action="store_true", help="also those marked *")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--save", type=Path, help="a JSON file, with an entry for each JAX")
+    parser.add_argument("--save", type=Path, help="a JSON file, whose other rows stay")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -99,7 +99,9 @@ def main() -> None:
             print(line(rows[-1]), flush=True)
     if args.save:
         saved = json.loads(args.save.read_text()) if args.save.exists() else {}
-        args.save.write_text(json.dumps(saved | {jax.__version__: rows}, indent=1) + "\n")
+        by_name = {row["name"]: row for row in (*saved.get(jax.__version__, ()), *rows)}
+        saved[jax.__version__] = [by_name[name] for name in PROGRAMS if name in by_name]
+        args.save.write_text(json.dumps(saved, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def folded_norm(x, w):
 
 def zeroed_attention(x, w):
     mask = jnp.tri(4, k=-1, dtype=bool)
-    scores = (jnp.where(mask, x @ x.mT - MATRIX, -1e30) + w) * (1 + w[:, None, None] ** 2) / 8
+    scores = jnp.where(mask, (x @ x.mT - MATRIX) * (1 + w[:, None, None] ** 2) / 8, -1e9) + w
     return x + jnp.where(mask, jax.nn.softmax(scores), 0) * w[:, None, None] @ jnp.sin(x)
 
 

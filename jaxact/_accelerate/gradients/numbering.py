@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.dtypes import float0
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, primitives
 
 from jaxact import _compat
@@ -130,7 +131,7 @@ class Numbering:
 
     def _of_constant(self, value: np.ndarray, shape: object) -> int:
         number = self._number(Expression((value.dtype, shape, value.tobytes())))
-        if value.ndim == 0:
+        if value.ndim == 0 and value.dtype != float0:
             self._constants[number] = value
         return number
 
