@@ -148,7 +148,7 @@ def test_the_cases_reach_every_candidate():
     } - reached
     cudnn = {(f"dot_product_attention{suffix}", "cudnn") for suffix in ("", "_grad")}
     # Only `accelerate` asks for these, and test_gains.py has them.
-    like_jax = {(name, "jax_formula") for name in ("sigmoid", "logsumexp")}
+    like_jax = {(name, "jax_formula") for name in ("sigmoid", "logsumexp", "logsumexp_grad")}
     like_jax |= {
         (f"{f}{end}", "shared_kernel") for f in ("tanh", "sigmoid") for end in ("", "_grad")
     }

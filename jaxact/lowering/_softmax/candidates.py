@@ -43,6 +43,12 @@ LOGSUMEXP = [
 LOGSUMEXP_GRADIENT = [
     native_losses.COLUMN_LOGSUMEXP_GRADIENT,
     native_losses.LOGSUMEXP_GRADIENT,
+    Candidate(
+        "jax_formula",
+        losses.logsumexp_gradient_like_jax,
+        CPU,
+        native_losses.of_gradient(losses.only_like_jax),
+    ),
     Candidate("portable", losses.logsumexp_gradient),
 ]
 CROSS_ENTROPY = [native_losses.CROSS_ENTROPY, Candidate("portable", losses.cross_entropy)]

@@ -39,13 +39,25 @@ def logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list
     return [jnp.squeeze(result, axes) for result in results[: 1 + save]]
 
 
+def _finite_top(x: Array, axes: Sequence[int]) -> Array:
+    top = _top(x, axes)
+    return jnp.where(jnp.isfinite(top), top, 0)
+
+
 def logsumexp_like_jax(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
     """With one sum in place of two. A result near 0 is then only as accurate as JAX's."""
-    top = _top(x, axes)
-    top = jnp.where(jnp.isfinite(top), top, 0)
+    top = _finite_top(x, axes)
     total = jnp.exp(x - top).sum(axes)
     rest = jnp.where(total == np.inf, np.nan, total - 1)
     return [jnp.log(total) + jnp.squeeze(top, axes), rest][: 1 + save]
+
+
+def logsumexp_gradient_like_jax(
+    dy: Array, x: Array, rest: Array, *, axes: Sequence[int], **_: object
+) -> list[Array]:
+    """As accurate as the other, but it looks for special values only once for each row."""
+    factor = jnp.where(rest == -1, 0, dy / (1 + rest))
+    return [jnp.expand_dims(factor, axes) * jnp.exp(x - _finite_top(x, axes))]
 
 
 def only_like_jax(target: Target, x: Shaped, *, like_jax: bool = False, **_: object) -> str | None:

@@ -150,7 +150,7 @@ def _cross_entropy_declines(
     )
 
 
-def _of_gradient(question: Declines) -> Declines:
+def of_gradient(question: Declines) -> Declines:
     """Asks about a gradient's operands, without the cotangent before and `rest` after them."""
     return lambda target, _, *arrays, **params: question(target, *arrays[:-1], **params)
 
@@ -161,21 +161,21 @@ COLUMN_LOGSUMEXP = native_candidate(
 COLUMN_LOGSUMEXP_GRADIENT = native_candidate(
     "column_kernel",
     _column_logsumexp_gradient,
-    _of_gradient(_columns_decline),
-    _of_gradient(_logsumexp_loses),
+    of_gradient(_columns_decline),
+    of_gradient(_logsumexp_loses),
     niche=True,
 )
 LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, _logsumexp_loses)
 LOGSUMEXP_GRADIENT = native_candidate(
     "row_kernel",
     _logsumexp_gradient,
-    _of_gradient(_logsumexp_declines),
-    _of_gradient(_logsumexp_loses),
+    of_gradient(_logsumexp_declines),
+    of_gradient(_logsumexp_loses),
 )
 CROSS_ENTROPY = native_candidate("row_kernel", _cross_entropy, _cross_entropy_declines, is_tiny)
 CROSS_ENTROPY_GRADIENT = native_candidate(
     "row_kernel",
     _cross_entropy_gradient,
-    _of_gradient(_cross_entropy_declines),
-    _of_gradient(is_tiny),
+    of_gradient(_cross_entropy_declines),
+    of_gradient(is_tiny),
 )
