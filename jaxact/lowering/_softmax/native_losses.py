@@ -156,14 +156,13 @@ def of_gradient(question: Declines) -> Declines:
 
 
 COLUMN_LOGSUMEXP = native_candidate(
-    "column_kernel", _column_logsumexp, _columns_decline, _logsumexp_loses, niche=True
+    "column_kernel", _column_logsumexp, _columns_decline, _logsumexp_loses
 )
 COLUMN_LOGSUMEXP_GRADIENT = native_candidate(
     "column_kernel",
     _column_logsumexp_gradient,
     of_gradient(_columns_decline),
     of_gradient(_logsumexp_loses),
-    niche=True,
 )
 LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, _logsumexp_loses)
 LOGSUMEXP_GRADIENT = native_candidate(

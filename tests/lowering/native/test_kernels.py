@@ -65,6 +65,7 @@ def test_scratch_space_does_not_depend_on_the_instruction_set(monkeypatch):
         operands = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
         with use_setting(Setting("auto", form, ignores_speed=True)):
             jax.jit(lambda *a, fn=fn: jax.vjp(fn, *a)[1](fn(*a))).lower(*operands)
+    native_cases.check_shared_tanh(rng)
     assert set(sizes) == set(libraries[0].kernels)
     assert all(
         sizes[kernel]
