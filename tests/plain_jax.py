@@ -21,6 +21,10 @@ def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
 
 
+def struct(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 def operators(fn, *args):
     return {record.operator for record in jaxact.explain(accelerate(fn), *args)}
 

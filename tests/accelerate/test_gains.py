@@ -9,19 +9,16 @@ import pytest
 from harness import assert_close, on_cpu, quick_jit, temporary_bytes
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from plain_jax import assert_same, gradient, normal
+from plain_jax import assert_same, gradient, normal, struct
 
 from jaxact import accelerate, explain
+from jaxact.lowering._activations import shared_tanh
 
 
 @pytest.fixture(autouse=True)
 def kernels_on_cpu():
     with on_cpu():
         yield
-
-
-def struct(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def forms(fn, *args):
@@ -84,6 +81,13 @@ def test_a_float64_value_and_its_derivatives_share_one_kernel_call(fn, rate):
     limits = [0, 1, -1] if rate == 1 else [0.5, 1, 0]
     np.testing.assert_array_equal(special[0][::64], [*limits, np.nan])
     np.testing.assert_array_equal(special[1][::64], [1 / rate**2, 0, 0, np.nan])
+
+
+def test_the_float64_kernel_finds_each_example_of_a_vmap():
+    with jax.enable_x64(True):
+        x = np.float64(normal(3, 300))
+        got = quick_jit(jax.vmap(shared_tanh.TANH.run))(x)
+    np.testing.assert_allclose(got, np.tanh(x), 1e-14)
 
 
 def in_a_scan(fn):

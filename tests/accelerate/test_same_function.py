@@ -13,7 +13,7 @@ from harness import in_turns, on_cpu, python, quick_jit, temporary_bytes
 from jax import lax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
-from plain_jax import assert_same, assert_same_with_gradients, gradient, normal, operators
+from plain_jax import assert_same, assert_same_with_gradients, gradient, normal, operators, struct
 
 import jaxact
 from jaxact import accelerate
@@ -279,10 +279,6 @@ def test_a_wide_label_does_not_wrap_round_to_a_class():
 
 
 # Broadcast operands.
-
-
-def struct(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 BROADCASTS = {

@@ -17,7 +17,9 @@ namespace jaxact {
 
 enum class Type { kF32, kBF16, kS32, kBool, kF64 };
 
-inline Index size_of(Type type) { return type == Type::kBool ? 1 : type == Type::kBF16 ? 2 : 4; }
+inline Index size_of(Type type) {
+  return type == Type::kBool ? 1 : type == Type::kBF16 ? 2 : type == Type::kF64 ? 8 : 4;
+}
 
 struct Bf16 {
   uint16_t bits;
