@@ -23,6 +23,7 @@ from jaxact.shapes._core.sizes import INT32_MAX
 from jaxact.shapes._softmax import NO_CLASS, is_class
 
 _LONGEST_COLUMN = 2**12
+# From here on a kernel keeps up with the one sum of JAX's formula.
 _LEAST_VALUES_BESIDE_JAX = 2**12
 
 
