@@ -54,7 +54,7 @@ endfunction()
 
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive, primitives
 
 from jaxact import _compat
 from jaxact.primitives._attention.operators import attention
-from jaxact.primitives._linear import operators
+from jaxact.primitives._linear import narrow, operators
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._linear import Layer
 
@@ -27,7 +27,8 @@ def _primitives(*kinds: operators.Products) -> set[Primitive]:
     return {operator.primitive for each in members for operator in each}
 
 
-_DENSE, _CONVOLUTIONS = _primitives(operators.dense), _primitives(operators.conv, operators.planar)
+_DENSE = {*_primitives(operators.dense), narrow.dense.primitive}
+_CONVOLUTIONS = _primitives(operators.conv, operators.planar)
 
 
 def checkpoint_policy(policy: Policy | None) -> Policy | None:

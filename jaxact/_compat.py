@@ -254,6 +254,16 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
+def with_arguments(
+    body: Jaxpr | ClosedJaxpr, arguments: Sequence[Var], equations: Sequence[JaxprEqn]
+) -> Jaxpr | ClosedJaxpr:
+    """Open or closed as `body` is. Its debug information would name the old arguments."""
+    old = open_jaxpr(body)
+    names = old.debug_info.with_unknown_names()
+    new = old.replace(invars=list(arguments), eqns=list(equations), debug_info=names)
+    return new if old is body else ClosedJaxpr(new, body.consts)
+
+
 def operand_avals(equation: Any) -> list[ShapedArray]:
     """The operands of an equation on arrays."""
     return [variable.aval for variable in equation.invars]

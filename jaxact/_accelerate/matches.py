@@ -39,6 +39,7 @@ class Swap(NamedTuple):
     no_gain: str | None = None  # Why it is not made by itself.
     # Why the program's own equations give the value, and `run` only the derivatives.
     keeps_value: str | None = None
+    shares: Any = None  # A value on its way that others may read too, or cover in their swaps.
     # The rest is for the second round.
     match: "Match | None" = None
     activation: Following | None = None  # What it is, if another operator can apply it.
@@ -74,16 +75,19 @@ class Operand(NamedTuple):
         return jnp.broadcast_to(self.within(read, axes).astype(dtype), tuple(map(size_of, axes)))
 
 
-def is_plain(*atoms: Any) -> bool:
-    """Whether equations on these may be merged. In half precision, each one's result is rounded."""
+def is_static_and_whole(*atoms: Any) -> bool:
     return all(
-        aval.dtype == np.float32
-        and is_static(*aval.shape)
+        is_static(*aval.shape)
         and not is_empty(aval.shape)
         and not aval.sharding.mesh.explicit_axes
         and not is_reduced(aval)
         for aval in (atom.aval for atom in atoms)
     )
+
+
+def is_plain(*atoms: Any) -> bool:
+    """Whether equations on these may be merged. In half precision, each one's result is rounded."""
+    return is_static_and_whole(*atoms) and all(atom.aval.dtype == np.float32 for atom in atoms)
 
 
 def joined(axes: Iterable[Labels]) -> Labels:

@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
 from jax.extend.source_info_util import new_source_info
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import calls
+from jaxact._accelerate import calls, stacks
 from jaxact._accelerate.context import Context, Refusal, current_report
 from jaxact._accelerate.graph import Graph
 from jaxact._accelerate.misses import Miss, Misses, name_of
@@ -61,13 +62,16 @@ def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
         _compat.parameters(equation),
         context.at(equation),
     )
-    if kind not in _compat.BODY_PARAMETERS or context.objection(None, equation):
+    keys = ("call_jaxpr",) if _is_quantised_layer(equation) else _compat.BODY_PARAMETERS.get(kind)
+    if keys is None or context.objection(None, equation):
         _report_closed(equation, context, misses)
         return equation
     if kind == "RematTraced":
         saved = saved_products(parameters["policy"])
         inner = inner.refusing([Refusal(family, _NOT_SAVED) for family in saved])
-    bodies = {key: parameters[key] for key in _compat.BODY_PARAMETERS[kind]}
+    bodies = {key: parameters[key] for key in keys}
+    if (entry := stacks.entry(equation, graph)) is not None:
+        bodies = {"jaxpr": entry.body}
     if kind != "shard_map":
         held = [_marked(body, inner) for body in jax.tree.leaves(bodies)]
         misses.inner.update(dict.fromkeys((body.misses for body in held), equation))
@@ -76,6 +80,8 @@ def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
 
     def run(*operands: Array) -> Sequence[Array]:
         changes: dict[str, Any]
+        if entry is not None and entry.call is not None:
+            return entry.call(_marked(entry.body, inner).run, *operands)
         if kind == "shard_map":
             changes = {"jaxpr": _marked_later(equation, inner, misses)}
         else:
@@ -84,7 +90,14 @@ def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
             changes["policy"] = checkpoint_policy(equation.params["policy"])
         return _compat.bind_again(equation, operands, changes)
 
-    return StandIn(equation, run).equation(equation.invars, equation.outvars)
+    operands = [*equation.invars, *(entry.more_operands if entry else ())]
+    return StandIn(equation, run).equation(operands, equation.outvars)
+
+
+def _is_quantised_layer(equation: JaxprEqn) -> bool:
+    """Keras gives these a rule of their own. Only the value changes, and the rule stays."""
+    has_bytes = (getattr(x.aval, "dtype", None) in (np.int8, np.uint8) for x in equation.invars)
+    return equation.primitive is primitives.custom_vjp_call_p and any(has_bytes)
 
 
 def _report_closed(equation: JaxprEqn, context: Context, misses: Misses) -> None:

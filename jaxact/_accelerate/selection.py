@@ -99,7 +99,12 @@ class _Round:
                 return
             swap = swap._replace(name=(name := swap.name or name))
             equations = graph.between(swap.operands, swap.results)
-            arithmetic = {id(e) for e in equations if graph.computes(e) or e is way[-1]}
+            own = (
+                graph.between([*swap.operands, swap.shares], swap.results)
+                if swap.shares
+                else equations
+            )
+            arithmetic = {id(e) for e in own if graph.computes(e) or e is way[-1]}
             if self._names_operators:
                 graph.named.setdefault(swap.results[0], swap)
             parts = [self._earlier[i] for i in arithmetic if i in self._earlier]
@@ -163,7 +168,8 @@ def _why_not_its_types(swap: Swap, family: Family) -> str | None:
     floats: list[Any] = [*swap.results, *filter(is_float, swap.operands)]
     # float64 from a local `enable_x64` block would be narrowed here, outside that block.
     for dtype in {atom.aval.dtype for atom in floats}:
-        if dtype not in _FLOATS or dtype != jax.dtypes.canonicalize_dtype(dtype):
+        is_known = dtype in _FLOATS or family == "dense"
+        if not is_known or dtype != jax.dtypes.canonicalize_dtype(dtype):
             return "only float16, bfloat16, float32 and, under jax_enable_x64, float64 are swapped"
     data = swap.operands[:1] if family in ("activation", "conv") else swap.operands
     if any(is_reduced(atom.aval) for atom in data):

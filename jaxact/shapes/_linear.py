@@ -1,7 +1,7 @@
 """Shape rules of dense and convolution. A dense layer is a convolution with no spatial axes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from jax import lax
@@ -11,7 +11,7 @@ from jaxact.shapes._core.axes import Abstract, Axis, shared_axes, windowed_axes
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.layouts import ImageShape, Layout, is_channels_first, split_layout
-from jaxact.shapes._core.operands import expect, expect_kind
+from jaxact.shapes._core.operands import Arity, expect, expect_kind
 from jaxact.shapes._core.placement import (
     PADDINGS,
     Padding,
@@ -54,6 +54,33 @@ class Layer(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.in_channels == self.groups
+
+
+class NarrowOperands(NamedTuple):
+    """Those of `x @ ((kernel - zero_point) * scale) + bias`, or anything that stands for them.
+
+    A primitive gets the ones that are there, and the optional ones' names as its parameter `given`.
+    """
+
+    x: Any
+    kernel: Any
+    # These two are laid out like the kernel, and have a number for each of its equal blocks.
+    scale: Any = None
+    zero_point: Any = None
+    bias: Any = None
+    # The kernel is `stack[layer]`. If a form reads it there, XLA need not copy it out.
+    stack: Any = None
+    layer: Any = None
+
+    @classmethod
+    def of(cls, operands: Sequence[Any], given: Sequence[str]) -> "NarrowOperands":
+        return cls(**dict(zip(("x", "kernel", *given), operands, strict=True)))
+
+    def given(self) -> tuple[str, ...]:
+        return tuple(name for name in self._fields[2:] if getattr(self, name) is not None)
+
+    def arrays(self) -> list[Any]:
+        return [operand for operand in self if operand is not None]
 
 
 class _KernelShape(NamedTuple):
@@ -105,6 +132,23 @@ def check_bias(name: str, bias: Sequence[Dim] | None, channels: Dim) -> None:
             f"{name}: bias must have shape {(channels,)}, one entry per output channel, got "
             f"{tuple(bias)}."
         )
+
+
+def block_counts(name: str, argument: str, shape: Shape, kernel: Shape) -> Shape:
+    """A scale's or a zero point's shape as `(blocks, out)`, where either may be 1."""
+    blocks, out = (1, 1, *shape)[-2:]
+    inputs, outputs = kernel
+    if len(shape) > 2 or out not in (1, outputs):
+        raise ShapeError(
+            f"{name}: {argument} must be a number, ({outputs},) or (blocks, {outputs}) for kernel "
+            f"{kernel}, got shape {shape}."
+        )
+    if blocks != inputs and (blocks == 0 or inputs % blocks != 0):
+        raise ShapeError(
+            f"{name}: the {blocks} blocks of {argument} {shape} do not divide the {inputs} inputs "
+            f"of kernel {kernel}."
+        )
+    return blocks, out
 
 
 def _split_kernel(kernel: Shape, channels_first: bool) -> _KernelShape:
@@ -337,6 +381,29 @@ def kernel_gradient(
     _expect_dy(name, dy, layer.geometry.batch(x.shape), layer)
     inputs = x.axes[-1].resized(layer.in_channels // layer.groups)
     return Abstract((*map(Axis, layer.geometry.window), inputs, dy.axes[-1]), dtype)
+
+
+def narrow_dense(
+    name: str, *arrays: Abstract, given: tuple[str, ...], transposed: bool, **params: Any
+) -> Abstract:
+    Arity(("x", "kernel", *given)).check(name, arrays)
+    operands = NarrowOperands.of(arrays, given)
+    shape = operands.kernel.shape
+    for values in filter(None, (operands.scale, operands.zero_point)):
+        pairs = zip(shape, values.shape, strict=False)
+        if len(values.shape) != 2 or any(n != m and (m == 0 or n % m != 0) for n, m in pairs):
+            raise ShapeError(f"{name}: {values.shape} is no number of blocks of kernel {shape}.")
+    if operands.stack is not None:
+        expect(
+            name,
+            "stack",
+            operands.stack,
+            (*operands.stack.shape[:1], *shape),
+            operands.kernel.dtype,
+        )
+        expect(name, "layer", operands.layer, ())
+    rule = data_gradient if transposed else forward
+    return rule(name, operands.x, operands.kernel, operands.bias, **params)
 
 
 def examples(data: Abstract, *_: Abstract, layer: Layer, **__: object) -> Sequence[Axis]:

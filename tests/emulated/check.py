@@ -12,22 +12,26 @@ import jax
 import native_cases
 import numpy as np
 
-from jaxact.lowering._native import call
+from jaxact.lowering._native import call, library
+
+
+def as_stored(array):
+    """NumPy gives a 4-bit integer a byte, and XLA half of one."""
+    data = np.frombuffer(np.asarray(array).tobytes(), np.uint8)
+    return (data[::2] & 15 | data[1::2] << 4 if "int4" in array.dtype.name else data).tobytes()
 
 
 def main(seed, rounds, command):
     ran = set()
 
     def elsewhere(kernel, operands, results, attributes):
-        words = [kernel]
-        for name, value in call._encoded(attributes).items():
-            kind = "integers" if value.ndim else "real"
-            words += [name, kind, " ".join(map(str, np.ravel(value).tolist()))]
+        names, numbers = library.Encoded.of(attributes)
+        words = [kernel.name, names, *map(str, numbers)]
 
         def run(*arrays):
-            data = b"".join(np.asarray(array).tobytes() for array in arrays)
+            data = b"".join(map(as_stored, arrays))
             output = io.BytesIO(subprocess.check_output([*command, *words], input=data))
-            ran.add(kernel)
+            ran.add(kernel.name)
             return [
                 np.frombuffer(output.read(y.size * y.dtype.itemsize), y.dtype).reshape(y.shape)
                 for y in results

@@ -1,38 +1,19 @@
 // Runs one call of a kernel without XLA, on two threads.
 //
-// Usage: run_kernel KERNEL [NAME real NUMBER | NAME integers "NUMBER ..."]... <operands >results
-
-#include <deque>
-#include <iterator>
-#include <sstream>
+// Usage: run_kernel KERNEL NAMES WORD... <operands >results, with attributes as in attributes.h.
 
 #include "_native/src/runtime.cc"
 
 namespace jaxact {
 namespace {
 
-Plan plan_from(const std::vector<const char*>& words) {
-  std::deque<std::vector<Index>> integers;
-  std::vector<Attribute> attributes;
-  for (size_t i = 1; i + 2 < words.size(); i += 3) {
-    Attribute attribute{.name = words[i], .name_length = Index(std::string_view(words[i]).size())};
-    if (std::string_view(words[i + 1]) == "real") {
-      attribute.real = std::stod(words[i + 2]);
-      attribute.count = 1;
-    } else {
-      std::istringstream text(words[i + 2]);
-      auto& values =
-          integers.emplace_back(std::istream_iterator<Index>(text), std::istream_iterator<Index>());
-      values.reserve(1);  // A null pointer would stand for a real.
-      attribute.integers = values.data();
-      attribute.count = values.size();
-    }
-    attributes.push_back(attribute);
-  }
-  return make_plan(words.at(0), Attributes(std::move(attributes)));
+Plan plan_from(const std::vector<const char*>& arguments) {
+  std::vector<Index> words;
+  for (size_t i = 2; i < arguments.size(); ++i) words.push_back(std::stoll(arguments[i]));
+  return make_plan(arguments.at(0), {arguments.at(1), words.data(), Index(words.size())});
 }
 
-size_t bytes_of(Plan::Buffer buffer) { return buffer.elements * size_of(buffer.type); }
+size_t bytes_of(Plan::Buffer buffer) { return jaxact::bytes_of(buffer.type, buffer.elements); }
 
 // It lasts as long as the process.
 char* allocate(size_t bytes) { return new (std::align_val_t(kCacheLineBytes)) char[bytes]; }

@@ -48,6 +48,7 @@ NAMING = [
     Rule("norm", "norm", norms.norm, "rsqrt sqrt pow", _STEP_OR_CAST, 7),
     Rule("activation", "activation", activations.activation, _CURVES, _STEP, 3),
     Rule(_DOT, "dense", dense.product, _DOT),
+    Rule(None, "dense", dense.product, _DOT, "convert_element_type"),
     Rule(None, "conv", kernel_gradients.kernel_gradient, _CONV),
     Rule(None, "conv", convolutions.padded, "pad", _CONV, 1),
     Rule(_CONV, "conv", convolutions.convolution, _CONV),

@@ -65,7 +65,7 @@ def after_norm(way: Way, graph: Graph) -> Swap | None:
 def after_product(way: Way, graph: Graph) -> Swap | None:
     """`activation((product + bias) * scale + shift)`, where each part may be missing."""
     product, y = graph.named.get(way[0].outvars[0]), way[-1].outvars[0]
-    if product is None or product.channels is None or not is_plain(y, *way[0].invars):
+    if product is None or product.channels is None or not is_plain(y, *way[0].outvars):
         return None
     # Most ways end in a residual sum, or lead through one.
     if y not in graph.named and not all(map(_is_by_a_vector, way[1:])):
@@ -76,14 +76,15 @@ def after_product(way: Way, graph: Graph) -> Swap | None:
     channels = match.atoms(tuple(labels[axis] for axis in product.channels))
     is_in_order = re.fullmatch("(shift)*(factor)*(shift)*", "".join(step.kind for step in steps))
     is_per_channel = all(set(x.atoms) <= set(channels) for x in match.operands.values())
-    if not is_in_order or not is_per_channel or (product.no_gain and activation is None):
+    if not is_in_order or not is_per_channel:
         return None
 
     def compute(read: Read) -> Sequence[Array]:
         vectors = [x.spanning(read, [channels], np.float32) for x in match.operands.values()]
         return product.run(read, tail=Tail(_folded(steps, vectors), activation))
 
-    return match.swap(compute, match.atoms(labels), also_reads=product.operands)
+    swap = match.swap(compute, match.atoms(labels), also_reads=product.operands)
+    return swap._replace(shares=product.shares)
 
 
 def _is_by_a_vector(equation: JaxprEqn) -> bool:

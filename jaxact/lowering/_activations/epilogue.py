@@ -38,7 +38,7 @@ class Following:
         """What src/epilogue.h reads, or None if the kernels do not have this activation."""
         if self.declaration.limits is not None:
             return kernel_attributes(*self.declaration.limits)
-        if self.declaration.native and native.unsupported_isa() is None:
+        if self.declaration.native and native.unsupported_cpu() is None:
             return kernel_attributes(curve=native.loop_number(self.declaration, dict(self.options)))
         return None
 

@@ -43,9 +43,9 @@ def _run(activation: Activation, *operands: Array, order: int = 0, **options: ob
     return call_elementwise(name, operands, count=x.size, bfloat16=is_bfloat16(x))
 
 
-def unsupported_isa() -> str | None:
-    is_baseline = machine.current().isa == "baseline"
-    return "the kernels' error bounds hold from AVX2 on" if is_baseline else None
+def unsupported_cpu() -> str | None:
+    is_fused = machine.current().fuses_multiply_add
+    return None if is_fused else "the kernels' error bounds need a fused multiply-add"
 
 
 def _declines(target: Target, *operands: Shaped, order: int = 0, **_: object) -> str | None:
@@ -55,7 +55,7 @@ def _declines(target: Target, *operands: Shaped, order: int = 0, **_: object) ->
         return "kernels have only the parameter's default value"
     if operands[0].dtype == np.float16:
         return "XLA converts float16 without a pass of its own"
-    return unsupported_isa() or unsupported_type(operands[0].dtype)
+    return unsupported_cpu() or unsupported_type(operands[0].dtype)
 
 
 def _splits_rows_unevenly(shape: Shape) -> bool:

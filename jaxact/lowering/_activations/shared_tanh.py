@@ -41,7 +41,7 @@ def _declines(
 ) -> str | None:
     if like_jax != "moving" or x.dtype != np.float64:
         return "it is for a float64 value that may be as far off as JAX's"
-    return "it gives three derivatives" if order > 3 else native.unsupported_isa()
+    return "it gives three derivatives" if order > 3 else native.unsupported_cpu()
 
 
 def _loses(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:

@@ -7,6 +7,7 @@ from jaxact.lowering._linear import (
     cudnn,
     inline,
     native,
+    native_dense,
     native_depthwise,
     native_planes,
     native_winograd,
@@ -19,25 +20,24 @@ from jaxact.lowering._linear.products import widening
 
 DENSE = [
     native_planes.FORWARD,
-    native.PAIRED_FORWARD,
-    native.FORWARD,
+    native_dense.FORWARD,
     cublas.FORWARD,
     Candidate("portable", widening(portable.matmul)),
 ]
 DENSE_DATA_GRADIENT = [
     native_planes.DATA_GRADIENT,
-    native.PAIRED_DATA_GRADIENT,
-    native.DATA_GRADIENT,
+    native_dense.DATA_GRADIENT,
     cublas.DATA_GRADIENT,
     Candidate("portable", widening(portable.transposed_matmul)),
 ]
 DENSE_KERNEL_GRADIENT = [
     native_planes.KERNEL_GRADIENT,
-    native.PAIRED_KERNEL_GRADIENT,
-    native.KERNEL_GRADIENT,
+    native_dense.KERNEL_GRADIENT,
     cublas.KERNEL_GRADIENT,
     Candidate("portable", widening(portable.kernel_gradient)),
 ]
+# After this comes dense itself, on widened weights.
+NARROW_DENSE = [native_dense.NARROW]
 
 CONV = [
     native_planes.FORWARD,

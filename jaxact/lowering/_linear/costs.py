@@ -16,11 +16,11 @@ from jaxact.shapes._linear import Layer
 # The product itself, or its gradient by the data or by the kernel.
 Role: TypeAlias = Literal["forward", "data", "kernel"]
 
-# On fewer rows, XLA's product is faster than packing a dense layer's kernel.
-_LEAST_ROWS = {"forward": 24, "data": 8, "kernel": 2}
 # Fewer products take XLA less time than a kernel needs to plan its work. XLA's convolution is
 # slower than its matrix product.
 _LEAST_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**15, 2**9
+_LEAST_NARROW_WEIGHTS = 2**12
+_TINY = "so few products do not repay a kernel's call"
 # XLA has loops of its own for a matrix with fewer columns.
 _LEAST_COLUMNS = 8
 # XLA adds the products with a vector in turn, so that a longer one's sum drifts by over 2e-5.
@@ -49,16 +49,30 @@ def matrix_kernel_loses(
         return "XLA is faster with a vector"
     if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:
         return "XLA is faster with so thin a matrix"
-    if layer.geometry.rank == 0 and role != "kernel" and read < _LEAST_COLUMNS:
+    if layer.geometry.rank == 0:
+        return None
+    products = math.prod(layer.geometry.outputs) * layer.geometry.taps * read * written
+    is_tiny = role == "forward" and layer.groups == 1 and products < _LEAST_CONVOLVED_PRODUCTS
+    return _TINY if is_tiny else None
+
+
+def dense_kernel_loses(
+    role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
+) -> str | None:
+    read, written = _read_and_written(role, layer)
+    if reason := matrix_kernel_loses(role, target, data, layer=layer):
+        return reason
+    if role != "kernel" and read < _LEAST_COLUMNS:
         return "XLA is faster with such short sums"
-    if layer.geometry.rank > 0:
-        products = math.prod(layer.geometry.outputs) * layer.geometry.taps * read * written
-        is_tiny = role == "forward" and layer.groups == 1 and products < _LEAST_CONVOLVED_PRODUCTS
-    elif (rows := math.prod(data.shape[:-1])) < _LEAST_ROWS[role]:
-        return "so few rows do not repay packing the operands"
-    else:
-        is_tiny = rows * read * written < _LEAST_PRODUCTS
-    return "so few products do not repay a kernel's call" if is_tiny else None
+    products = target.examples * math.prod(data.shape[:-1]) * read * written
+    return _TINY if products < _LEAST_PRODUCTS else None
+
+
+def narrow_kernel_loses(
+    target: Target, x: Shaped, kernel: Shaped, *_: Shaped, **__: object
+) -> str | None:
+    is_small = target.examples * math.prod(kernel.shape) < _LEAST_NARROW_WEIGHTS
+    return "so few weights are widened in no time" if is_small else None
 
 
 def plane_kernel_loses(

@@ -1,4 +1,4 @@
-"""Dense and convolution through the kernels of the implicit matrix product, and a bias's sum."""
+"""Convolution through the kernels of the implicit matrix product, and a bias's sum."""
 
 from functools import partial
 from typing import Any
@@ -104,17 +104,21 @@ def kernel_gradient(
     return gradient.astype(dtype)
 
 
+def unsupported_precision(layer: Layer) -> str | None:
+    is_named = isinstance(layer.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    is_other = is_named and layer.precision not in _FLOAT32_ALGORITHMS
+    return "the precision names another algorithm than float32's" if is_other else None
+
+
 def declines(
     target: Target, *operands: Shaped, layer: Layer, dtype: np.dtype, **_: object
 ) -> str | None:
     """What no product's kernel takes."""
-    if (
-        isinstance(layer.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        and layer.precision not in _FLOAT32_ALGORITHMS
-    ):
-        return "the precision names another algorithm than float32's"
-    dtypes = (x.dtype for x in operands)
-    return unsupported_type(*dtypes, dtype) or unsupported_window(layer.geometry)
+    return (
+        unsupported_precision(layer)
+        or unsupported_type(*(x.dtype for x in operands), dtype)
+        or unsupported_window(layer.geometry)
+    )
 
 
 def _pairs_decline(

@@ -31,7 +31,7 @@ from jaxact.lowering._core.setting import lowered_primitive
 from jaxact.lowering._native import library, machine
 from jaxact.shapes._core.operands import Shaped
 
-Attribute: TypeAlias = bool | int | float | Sequence[int]
+Attribute: TypeAlias = library.Attribute
 
 # A call takes a microsecond or two, and stops XLA from compiling a small loop as one piece.
 _LEAST_VALUES = 2**7
@@ -136,7 +136,7 @@ def _call(
 ) -> list[Array]:
     loaded = library.loaded()
     threads = machine.current().cores
-    scratch_bytes = loaded.scratch_bytes(kernel.name, _encoded(attributes), threads)
+    scratch_bytes = loaded.scratch_bytes(kernel.name, library.Encoded.of(attributes), threads)
     from_xla = scratch_bytes > loaded.handler_scratch_bytes
     scratch = [ShapeDtypeStruct((scratch_bytes,), np.uint8)] if from_xla else []
     # The reshapes would cost an elementwise kernel more copies than they spare it.
@@ -161,13 +161,6 @@ class _Attributes(dict[str, Attribute]):
         return repr(self) == repr(other)  # Unlike `==`, it tells 0.0 from -0.0 and from 0.
 
 
-def _encoded(attributes: Mapping[str, Attribute]) -> library.Attributes:
-    return {
-        name: np.float64(value) if isinstance(value, float) else np.array(value, np.int64, ndmin=1)
-        for name, value in attributes.items()
-    }
-
-
 @functools.cache
 def _custom_call(name: str) -> Primitive:
     """`jax.ffi.ffi_call` under another name. The profiler shows a call as its primitive's name."""
@@ -176,7 +169,11 @@ def _custom_call(name: str) -> Primitive:
         return [ShapedArray(y.shape, y.dtype) for y in results]
 
     def lower(ctx: Any, *values: Any, kernel: _Kernel, attributes: _Attributes, **_: object) -> Any:
-        given = {"kernel": kernel.name, "digest": library.source_digest(), **_encoded(attributes)}
+        given = {
+            "kernel": kernel.name,
+            "digest": library.source_digest(),
+            **library.Encoded.of(attributes)._asdict(),
+        }
         # XLA takes an alias as an order, and first copies an operand that it may not overwrite.
         in_place = (
             kernel.is_elementwise and len(values) == 1 and _compat.donates_all_like(ctx, values[0])

@@ -6,9 +6,9 @@ import hashlib
 import importlib.metadata
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jaxlib
@@ -18,8 +18,7 @@ from jaxact.shapes._core.arguments import one_of
 
 ISAS = ("baseline", "avx2", "avx512")
 
-# A real, or a vector of int64.
-Attributes: TypeAlias = Mapping[str, np.float64 | np.ndarray]
+Attribute: TypeAlias = bool | int | float | Sequence[int]
 
 _FOLDER = Path(__file__).parent
 _NOT_BUILT = (
@@ -32,16 +31,21 @@ _OTHER_FFI = (
 )
 
 
-class _Attribute(ctypes.Structure):
-    """The struct of that name in src/attributes.h."""
+class Encoded(NamedTuple):
+    """A kernel's attributes, as src/attributes.h reads them."""
 
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("name_length", ctypes.c_int64),
-        ("integers", ctypes.c_void_p),
-        ("count", ctypes.c_int64),
-        ("real", ctypes.c_double),
-    )
+    names: str
+    words: np.ndarray
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Attribute]) -> "Encoded":
+        words: list[Any] = []
+        for value in attributes.values():
+            if isinstance(value, float):
+                words += [-1, np.float64(value).view(np.int64)]
+            else:
+                words += [np.size(value), *np.ravel(value).tolist()]
+        return cls("".join(f"{name} " for name in attributes), np.array(words, np.int64))
 
 
 class Library:
@@ -60,15 +64,15 @@ class Library:
         self._dll.jaxact_handler_scratch_bytes.restype = ctypes.c_int64
         # Up to this size, the handler provides a call's scratch space; src/runtime.cc says why.
         self.handler_scratch_bytes: int = self._dll.jaxact_handler_scratch_bytes()
+        self.lanes: int = self._dll.jaxact_lanes()
+        self.fuses_multiply_add = bool(self._dll.jaxact_fuses_multiply_add())
+        self.multiplies_bfloat16 = bool(self._dll.jaxact_multiplies_bfloat16())
         names = itertools.takewhile(bool, map(self._dll.jaxact_kernel_name, itertools.count()))
         self.kernels = sorted(name.decode() for name in names)
 
     def supported_isas(self) -> tuple[str, ...]:
         """The instruction sets that this CPU runs."""
         return ISAS[: self._dll.jaxact_best_isa() + 1]
-
-    def has_avx512_bf16(self) -> bool:
-        return bool(self._dll.jaxact_has_avx512_bf16())
 
     def register(self) -> None:
         # A handler that jaxlib refuses would stop the backend from starting. Once it has started,
@@ -81,20 +85,14 @@ class Library:
             except jax.errors.JaxRuntimeError as error:
                 raise RuntimeError(f"{str(error).rstrip('.')}. {_OTHER_FFI}") from error
 
-    def scratch_bytes(self, kernel: str, attributes: Attributes, threads: int) -> int:
+    def scratch_bytes(self, kernel: str, attributes: Encoded, threads: int) -> int:
         """The size of a call's scratch space."""
-        structs = (_Attribute * len(attributes))()
-        for struct, (name, value) in zip(structs, attributes.items(), strict=True):
-            struct.name, struct.name_length, struct.count = name.encode(), len(name), value.size
-            if isinstance(value, np.ndarray):
-                struct.integers = value.ctypes.data
-            else:
-                struct.real = value
         problem = ctypes.create_string_buffer(256)
         size = self._dll.jaxact_scratch_bytes(
             kernel.encode(),
-            structs,
-            ctypes.c_int64(len(structs)),
+            attributes.names.encode(),
+            attributes.words.ctypes,
+            ctypes.c_int64(len(attributes.words)),
             ctypes.c_int64(threads),
             problem,
             ctypes.c_int64(len(problem)),

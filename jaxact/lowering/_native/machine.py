@@ -8,25 +8,20 @@ from jaxact.lowering._native import library
 
 
 class Machine(NamedTuple):
-    """src/machine.h has the same numbers for the kernels."""
+    """src/machine.h and src/cpu_features.h have the same facts for the kernels."""
 
-    isa: str
     lanes: int  # The floats in a vector.
     cores: int
+    fuses_multiply_add: bool
     multiplies_bfloat16: bool
     l2_floats: int = 2**17
 
 
 def current() -> Machine:
     """Without a library AVX2 stands in, to tell which calls would have wanted a kernel."""
-    loaded = library.status().library
-    isa = "avx2" if loaded is None else loaded.isa
-    return Machine(
-        isa,
-        lanes=4 << library.ISAS.index(isa),
-        cores=cores(),
-        multiplies_bfloat16=isa == "avx512" and library.loaded().has_avx512_bf16(),
-    )
+    if (loaded := library.status().library) is None:
+        return Machine(8, cores(), fuses_multiply_add=True, multiplies_bfloat16=False)
+    return Machine(loaded.lanes, cores(), loaded.fuses_multiply_add, loaded.multiplies_bfloat16)
 
 
 def cores() -> int:

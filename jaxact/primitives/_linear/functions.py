@@ -2,23 +2,32 @@
 
 from typing import Literal, TypeAlias
 
+import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxact import _sparse
 from jaxact.primitives._activations.registry import read_activation
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
-from jaxact.primitives._linear import padding as padding_modes, programs
-from jaxact.primitives._linear.options import read_conv_precision, read_types
+from jaxact.primitives._core.reduced import is_reduced
+from jaxact.primitives._linear import narrow, padding as padding_modes, programs
+from jaxact.primitives._linear.options import (
+    is_narrow,
+    read_conv_precision,
+    read_dense_types,
+    read_types,
+)
 from jaxact.primitives._linear.programs import ProductOptions, Vectors
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.arguments import integer, one_of
+from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.layouts import Layout, is_channels_first
 from jaxact.shapes._core.placement import Padding, PerAxis
 from jaxact.shapes._core.precision import PrecisionLike, read_precision
-from jaxact.shapes._linear import ConvPadding, Layer
+from jaxact.shapes._core.sizes import Shape
+from jaxact.shapes._linear import ConvPadding, Layer, NarrowOperands
 
 PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
 
@@ -28,11 +37,16 @@ def dense(
     kernel: Operand,
     bias: Operand | None = None,
     *,
+    kernel_scale: Operand | None = None,
+    kernel_zero_point: Operand | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     activation: str | None = None,
 ) -> Array:
-    """A fully connected layer: `x @ kernel + bias`.
+    """A fully connected layer: `x @ ((kernel - kernel_zero_point) * kernel_scale) + bias`.
+
+    The kernel may be narrower than x: bfloat16, float16, float8, or an integer of 8 or 4 bits. A
+    CPU then reads it as it is, with no widened copy. x is never quantised.
 
     If one of `x` and `kernel` is sparse, only its stored entries are multiplied.
 
@@ -40,6 +54,9 @@ def dense(
       x: `(..., in)`.
       kernel: `(in, out)`.
       bias: `(out,)`.
+      kernel_scale: a number, `(out,)`, or `(blocks, out)` for equal runs of the input axis. With it
+        or a zero point, the result has x's type.
+      kernel_zero_point: in any of those shapes.
       precision: as in `jax.lax.dot_general`.
       preferred_element_type: the result's type, as in `jax.lax.dot_general`.
       activation: the name of an activation to apply to the result, other than `"glu"`. That equals
@@ -55,22 +72,39 @@ def dense(
     Examples:
       >>> print(jaxact.dense([1.0, 2.0], [[1.0, 0.0, 2.0], [0.0, 1.0, 3.0]], [0.5, 0.5, 0.5]))
       [1.5 2.5 8.5]
+      >>> kernel = jnp.array([[127, -64], [1, 32]], jnp.int8)
+      >>> print(jaxact.dense([1.0, 2.0], kernel, kernel_scale=[0.5, 0.25]))
+      [64.5  0. ]
     """
     name = "dense"
     left = x if _sparse.is_sparse(x) else as_array(name, x)
-    right = (
-        kernel if _sparse.is_sparse(kernel) and not _sparse.is_sparse(x) else as_array(name, kernel)
-    )
+    is_scaled = kernel_scale is not None or kernel_zero_point is not None
+    stays_sparse = _sparse.is_sparse(kernel) and not _sparse.is_sparse(x) and not is_scaled
+    right = kernel if stays_sparse else as_array(name, kernel)
     (bias,) = as_arrays(name, bias)
     shapes.dense_shape(left.shape, right.shape, None if bias is None else bias.shape)
-    values = [a if isinstance(a, Array) else a.data for a in (left, right)]
-    types = read_types(name, [*values, bias], preferred_element_type)
+    scale = _per_block(name, "kernel_scale", kernel_scale, right.shape)
+    zero_point = _per_block(name, "kernel_zero_point", kernel_zero_point, right.shape)
+    operands = NarrowOperands(left, right, scale, zero_point, bias)
+    types = read_dense_types(name, operands, preferred_element_type)
     precision = read_precision(name, precision)
     following = read_activation(name, activation)
     if _sparse.is_sparse(left) or _sparse.is_sparse(right):
+        right = narrow.widened(operands, accumulator_type(types.operands)) if is_scaled else right
         return programs.sparse_dense(left, right, bias, types, precision, following)
     layer = Layer(Geometry(), right.shape[0], right.shape[1], precision=precision)
-    return programs.dense(left, right, Vectors(bias), ProductOptions(layer, types, following))
+    options = ProductOptions(layer, types, following)
+    # Only the plain product leaves a reduced kernel's gradient unreduced.
+    if is_scaled or (is_narrow(right.dtype, types.operands) and not is_reduced(jax.typeof(right))):
+        return programs.narrow_dense(operands, options)
+    return programs.dense(left, right, Vectors(bias), options)
+
+
+def _per_block(name: str, argument: str, given: Operand | None, kernel: Shape) -> Array | None:
+    if given is None:
+        return None
+    values = as_array(name, given)
+    return values.reshape(shapes.block_counts(name, argument, values.shape, kernel))
 
 
 def conv(

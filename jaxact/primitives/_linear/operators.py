@@ -47,7 +47,7 @@ _bias_grad = define(
 )
 
 
-def _bias_cotangent(bias: Linear, dy: Array, axis: int) -> Array | None:
+def bias_cotangent(bias: Linear, dy: Array, axis: int) -> Array | None:
     if not isinstance(bias, ad.UndefinedPrimal):
         return None
     if _compat.unreduced_axes(bias.aval):
@@ -179,7 +179,7 @@ class Products:
         return [
             self._cotangent(x, self.data_gradient, dy, kernel, layer=layer),
             self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_bias_cotangent(operand, dy, layer.channel_axis) for operand in bias),
+            *(bias_cotangent(operand, dy, layer.channel_axis) for operand in bias),
         ]
 
     def _data_gradient_transpose(
@@ -188,7 +188,7 @@ class Products:
         return [
             self._cotangent(dy, self.forward, x, kernel, layer=layer),
             self._cotangent(kernel, self.kernel_gradient, x, dy, layer=layer),
-            *(_bias_cotangent(operand, x, layer.channel_axis) for operand in bias),
+            *(bias_cotangent(operand, x, layer.channel_axis) for operand in bias),
         ]
 
     def _kernel_gradient_transpose(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxact.shapes._core.arguments import read_type
 from jaxact.shapes._core.dtypes import float_type, is_float8
 from jaxact.shapes._core.precision import Precision, PrecisionLike, is_float64, read_precision
+from jaxact.shapes._linear import NarrowOperands
 
 
 class Types(NamedTuple):
@@ -34,6 +35,24 @@ def read_types(name: str, operands: Sequence[Array | None], preferred: DTypeLike
             f"{name}: preferred_element_type {result} cannot hold a product of {common} operands."
         )
     return Types(result if result.kind == "c" and inexact.kind != "c" else inexact, result)
+
+
+def is_narrow(kernel: np.dtype, wide: np.dtype) -> bool:
+    """Whether a kernel of this type is a smaller way to store floats of the other."""
+    is_number = jnp.issubdtype(kernel, jnp.integer) or jnp.issubdtype(kernel, jnp.floating)
+    is_smaller = kernel.itemsize < min(wide.itemsize, 4)
+    return is_number and is_smaller and jnp.issubdtype(wide, jnp.floating)
+
+
+def read_dense_types(name: str, operands: NarrowOperands, preferred: DTypeLike | None) -> Types:
+    """Scaled weights take x's type. So do float8 and int4 ones, which JAX promotes to no other."""
+    x, kernel = (a if isinstance(a, Array) else a.data for a in (operands.x, operands.kernel))
+    if operands.scale is not None or operands.zero_point is not None:
+        for operand in operands.arrays():
+            float_type(name, operand.dtype)
+        return read_types(name, [jnp.zeros((), float_type(name, x.dtype))], preferred)
+    is_byte = kernel.itemsize == 1 and is_narrow(kernel.dtype, x.dtype)
+    return read_types(name, [x, None if is_byte else kernel, operands.bias], preferred)
 
 
 def read_conv_precision(name: str, precision: PrecisionLike) -> Precision:

@@ -19,12 +19,12 @@ from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, replicated
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
-from jaxact.primitives._linear import operators, padding as padding_modes
+from jaxact.primitives._linear import narrow, operators, padding as padding_modes
 from jaxact.primitives._linear.options import Types
 from jaxact.shapes._core import limits
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.precision import Precision
-from jaxact.shapes._linear import Layer
+from jaxact.shapes._linear import Layer, NarrowOperands
 
 
 class Vectors(NamedTuple):
@@ -81,6 +81,33 @@ def dense(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) ->
 def transposed_dense(x: Array, kernel: Array, vectors: Vectors, options: ProductOptions) -> Array:
     """`x @ kernel.T`, without a copy of the kernel. `options.layer` describes `y @ kernel`."""
     return _apply(operators.dense.data_gradient, x, kernel, vectors, options)
+
+
+@jitted("options")
+def dense_kernel_gradient(x: Array, dy: Array, options: ProductOptions) -> Array:
+    """`x.T @ dy`, without a copy of x."""
+    layer = options.noting_half_type().layer
+    return operators.dense.kernel_gradient(x, dy, layer=layer, dtype=options.types.result)
+
+
+@jitted("options", "transposed")
+@accepts_reduced("dense", like_data=False)
+def narrow_dense(
+    operands: NarrowOperands, options: ProductOptions, transposed: bool = False
+) -> Array:
+    """Either of those, for a kernel that is not promoted."""
+    is_scaled = operands.scale is not None or operands.zero_point is not None
+    layer, types, activation, _ = options if is_scaled else options.noting_half_type()
+    operands = operands._replace(x=operands.x.astype(types.operands))
+    return narrow.dense(
+        *operands.arrays(),
+        given=operands.given(),
+        transposed=transposed,
+        wide=accumulator_type(types.operands) if is_scaled else types.operands,
+        layer=layer,
+        dtype=types.result,
+        **({} if activation is None else {"activation": activation}),
+    )
 
 
 @accepts_reduced("dense", like_data=False)

@@ -35,8 +35,8 @@ def kernels_on_cpu():
 def call_handler(operand, sizes, **attributes):
     """Calls the transposition kernel without the checks of the lowering."""
     call = jax.ffi.ffi_call("jaxact_transpose", TRANSPOSED)
-    arrays = {name: np.array([size], np.int64) for name, size in sizes.items()}
-    return jax.block_until_ready(call(operand, kernel="transpose", **arrays, **attributes))
+    attributes = library.Encoded.of(sizes)._asdict() | attributes
+    return jax.block_until_ready(call(operand, kernel="transpose", **attributes))
 
 
 BAD_ATTRIBUTES = [
@@ -71,6 +71,12 @@ def test_the_handler_checks_buffers_and_attributes(operand, sizes, message):
 def test_attributes_are_checked_while_lowering(attributes, message):
     with pytest.raises(ValueError, match=f"jaxact_transpose: .*{message}"):
         jax.eval_shape(lambda x: call_kernel("transpose", [x], [TRANSPOSED], **attributes), MATRIX)
+
+
+@pytest.mark.parametrize("words", [[], [1, 1, 1, 4], [1, 1, 1, 4, 9, 5], [1, 1, 1, 4, -7, 5]])
+def test_the_handler_refuses_attributes_that_do_not_add_up(words):
+    with pytest.raises(CALL_ERRORS, match="jaxact_transpose: the attributes are damaged"):
+        call_handler(MATRIX, SIZES, digest=library.source_digest(), words=np.array(words, np.int64))
 
 
 def test_attributes_are_read_by_name_in_any_order():
@@ -170,6 +176,9 @@ const char* jaxact_digest() { return DIGEST; }
 #endif
 int jaxact_best_isa() { return 0; }
 const char* jaxact_kernel_name(int i) { return i ? nullptr : "max_pool"; }
+int jaxact_lanes() { return 4; }
+int jaxact_fuses_multiply_add() { return 0; }
+int jaxact_multiplies_bfloat16() { return 0; }
 long jaxact_handler_scratch_bytes() { return 0; }
 long jaxact_scratch_bytes() { return 0; }
 }

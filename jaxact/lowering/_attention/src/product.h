@@ -1,4 +1,4 @@
-// The one small matrix product of which attention is made.
+// The one small matrix product of which attention is made, on the matrix core's tiles.
 #pragma once
 
 #include "_native/src/simd.h"

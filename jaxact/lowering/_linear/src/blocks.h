@@ -2,7 +2,7 @@
 #pragma once
 
 #include "_native/src/windows.h"
-#include "matmul.h"
+#include "panels.h"
 
 namespace jaxact::linear {
 

@@ -75,41 +75,32 @@ constexpr Index kPassTerms = 576;
 
 // What a block's outputs sum.
 struct TermLists {
-  // Lists the terms, `step` input channels each, merging those that are adjacent in the panel.
+  // Lists the terms, `step` input channels each. Taps that are adjacent in x make one run.
   void fill(const Layer& l, const List<Tap>& taps, Index step) {
     const Index whole = l.in / step, per_tap = ceil_div(l.in, step);
     terms.clear();
     passes.clear();
     passes.push_back(0);
-    Index* offset = offsets;
     Index room = kPassTerms;
     for (const Tap& tap : taps) {
+      const Index offset = tap.pixel * l.src_channels, first = tap.number * per_tap;
       for (Index i = 0; i < whole;) {
         if (room == 0) {
           passes.push_back(terms.size());
           room = kPassTerms;
         }
-        const Index first = tap.number * per_tap + i;
-        const bool continues = room < kPassTerms &&
-                               terms.back().first + terms.back().count == first && whole == per_tap;
-        if (!continues) terms.push_back({.offsets = offset, .first = first, .count = 0});
-        const Index count = std::min(room, whole - i);
-        terms.back().count += count;
-        room -= count;
-        for (const Index stop = i + count; i < stop; ++i) {
-          *offset++ = tap.pixel * l.src_channels + i * step;
-        }
+        const Terms run{offset + i * step, step, first + i, std::min(room, whole - i)};
+        if (room == kPassTerms || !terms.back().extend(run)) terms.push_back(run);
+        room -= run.count;
+        i += run.count;
       }
       if (whole < per_tap) {
-        const Index first = tap.number * per_tap + whole, skipped = per_tap * step - l.in;
-        terms.push_back({.offsets = offset, .first = first, .count = 1, .skipped = skipped});
-        *offset++ = tap.pixel * l.src_channels + l.in - step;
+        terms.push_back({offset + l.in - step, step, first + whole, 1, per_tap * step - l.in});
       }
     }
     passes.push_back(terms.size());
   }
 
-  Index* offsets;
   List<Terms> terms;
   List<Index> passes;  // Where in `terms` each pass starts, and where the last ends.
 };
@@ -151,7 +142,6 @@ class Convolution {
         epilogues_(attributes, layer.dst_channels, plan),
         y_(plan.result<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
-        offsets_(plan.worker_scratch<Index>(layer.depth)),
         terms_(plan.worker_scratch<Terms>(2 * layer.windows.taps + layer.depth / kPassTerms)),
         passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)) {}
 
@@ -166,8 +156,9 @@ class Convolution {
   void compute(const Task& task, Index shares, Index share, Range part, const float* packed) const {
     const Layer& l = layer;
     Block block(task.empty_list(taps_));
-    TermLists lists{task[offsets_], task.empty_list(terms_), task.empty_list(passes_)};
+    TermLists lists{task.empty_list(terms_), task.empty_list(passes_)};
     const Epilogue epilogue = epilogues_(task);
+    const Tile& tile = tile_for_words(paired_);
     const Range blocks = blocks_.share(shares, share);
     for (Index i = blocks.start; i < blocks.stop; ++i) {
       blocks_.get(i, block);
@@ -182,24 +173,21 @@ class Convolution {
         for (Index pass = 0; pass + 1 < lists.passes.size(); ++pass) {
           const Product product{
               .a = task[x_] + panel.group * l.in,
-              .sources = block.sources,
+              .sources = {.table = block.sources},
               .terms = lists.terms.begin() + lists.passes[pass],
               .terms_end = lists.terms.begin() + lists.passes[pass + 1],
-              .packed = packed + (panel.start - l.panels[part.start].start) * l.depth,
+              .panel = packed + (panel.start - l.panels[part.start].start) * l.depth,
+              .panel_pitch = panel.width(),
+              .rows = block.pixels,
               .columns = panel.columns,
               .bias = pass == 0 ? task[bias_] + panel.column : nullptr,
               .c = task[y_] + panel.column,
-              .targets = block.targets,
-              .ahead = &ahead,
-              .arithmetic = arithmetic_for(paired_),
+              .targets = {.table = block.targets},
+              .next_rows = &ahead,
               .epilogue =
                   pass + 2 == lists.passes.size() ? epilogue.from(panel.column) : Epilogue{},
           };
-          if (narrow_) {
-            multiply_narrow(product, block.pixels);
-          } else {
-            multiply(product, block.pixels);
-          }
+          (narrow_ ? tile.multiply_few_columns : tile.multiply)(product);
         }
       }
       if (epilogue.curve) finish(epilogue, block, part, task[y_]);
@@ -227,7 +215,6 @@ class Convolution {
   const EpiloguePlan epilogues_;
   const Result<float> y_;
   const WorkerScratch<Tap> taps_;
-  const WorkerScratch<Index> offsets_;
   const WorkerScratch<Terms> terms_;
   const WorkerScratch<Index> passes_;
 };

@@ -21,13 +21,13 @@ constexpr Index kSliceLines = kSliceRows / kLineFloats + 2;
 constexpr Index kPitch = kPixels + 1;  // Odd, so that packed lines spread over the cache's sets.
 
 // A rectangle of the gradient: a range of rows, by a range of one group's panels.
-struct Patch {
+struct Rectangle {
   Range rows, panels;
 };
 
 // A patch's rows whose taps a block meets: where each reads x, and where it is in the gradient.
 struct RowLists {
-  void fill(const Layer& layer, const Block& block, const Patch& patch) {
+  void fill(const Layer& layer, const Block& block, const Rectangle& patch) {
     sources.clear();
     targets.clear();
     for (const Tap& tap : block.taps) {
@@ -128,6 +128,7 @@ class KernelGradient {
         prefetches_dy_(!kPaired && layer.dst_channels > 2 * kColumns),
         patches_(make_patches()),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
+        terms_(plan.worker_scratch<Terms>(Block::kMostPixels)),
         sources_(plan.worker_scratch<Index>(layer.depth)),
         targets_(plan.worker_scratch<Index>(layer.depth)),
         packed_x_(
@@ -148,21 +149,24 @@ class KernelGradient {
       for (Index p = patches.start; p < patches.stop; ++p) clear(patches_[p], sums);
     }
     Block block(task.empty_list(taps_));
+    List<Terms> terms = task.empty_list(terms_);
     RowLists rows{task.empty_list(sources_), task.empty_list(targets_)};
     for (Index i = blocks.start; i < blocks.stop; ++i) {
       blocks_.get(i, block);
+      list_terms(block, terms);
       Prefetcher ahead;
       if (parts() == 1) {
         const Index tiles = layer.panels.size() * ceil_div(block.taps.size() * layer.in, kRows);
         if constexpr (!kPaired) ahead = block.successor(layer, task[x], task[dy], tiles);
       }
       for (Index p = patches.start; p < patches.stop; ++p) {
-        const Patch& patch = patches_[p];
+        const Rectangle& patch = patches_[p];
         rows.fill(layer, block, patch);
         // A first block that meets all of a patch's taps overwrites it, and saves clearing it.
         const bool overwrites = i == blocks.start && rows.sources.size() == patch.rows.size();
         if (i == blocks.start && !overwrites) clear(patch, sums);
-        if (!rows.sources.empty()) add_block(task, block, patch, rows, overwrites, ahead, sums);
+        if (!rows.sources.empty())
+          add_block(task, block, terms, patch, rows, overwrites, ahead, sums);
       }
     }
   }
@@ -172,14 +176,14 @@ class KernelGradient {
   const Operand<T> x, dy;
 
  private:
-  std::vector<Patch> make_patches() const {
+  std::vector<Rectangle> make_patches() const {
     const Index granule = packs_x_ ? kLineFloats : layer.depth;
     const Index slices = packs_x_ ? ceil_div(layer.depth, kSliceRows) : 1;
     const Index panels = layer.panels.size() / layer.groups;
     // Each cut packs x again, so half as many are made where x is packed.
     const Index uncut = shares * slices * layer.groups * (packs_x_ ? 2 : 1);
     const Index cuts = std::min(panels, ceil_div(tasks, uncut));
-    std::vector<Patch> patches;
+    std::vector<Rectangle> patches;
     for (Index group = 0; group < layer.groups; ++group) {
       for (Index slice = 0; slice < slices; ++slice) {
         const Range granules = split_range(ceil_div(layer.depth, granule), slices, slice);
@@ -195,7 +199,17 @@ class KernelGradient {
     return patches;
   }
 
-  void clear(const Patch& patch, float* sums) const {
+  // Pixels that are evenly spaced in x make one run, and so do all that are packed.
+  void list_terms(const Block& block, List<Terms>& terms) const {
+    terms.clear();
+    if (packs_x_) return terms.push_back({0, kLineFloats, 0, term_count<T>(block)});
+    for (Index p = 0; p < block.pixels; ++p) {
+      const Terms pixel{block.sources[p], 1, p, 1};
+      if (p == 0 || !terms.back().extend(pixel)) terms.push_back(pixel);
+    }
+  }
+
+  void clear(const Rectangle& patch, float* sums) const {
     const Panel& first = layer.panels[patch.panels.start];
     const Panel& last = layer.panels[patch.panels.stop - 1];
     for (Index row = patch.rows.start; row < patch.rows.stop; ++row) {
@@ -209,46 +223,43 @@ class KernelGradient {
     for (Index c = 0; c < kColumns; c += kLineFloats) prefetch_to_l2(current + 2 * kColumns + c);
   }
 
-  void add_block(const Task& task, const Block& block, const Patch& patch, RowLists& rows,
-                 bool overwrites, Prefetcher& ahead, float* sums) const {
+  void add_block(const Task& task, const Block& block, const List<Terms>& terms,
+                 const Rectangle& patch, RowLists& rows, bool overwrites, Prefetcher& ahead,
+                 float* sums) const {
     const T* inputs = task[x] + layer.panels[patch.panels.start].group * layer.in;
-    Terms terms{.offsets = block.sources, .first = 0, .count = term_count<T>(block)};
-    Index packed_offsets[kPixels];
-    if (packs_x_) {
-      pack_x(inputs, block, rows.sources, task[packed_x_]);
-      for (Index p = 0; p < terms.count; ++p) packed_offsets[p] = p * kLineFloats;
-      terms.offsets = packed_offsets;
-    }
+    const Index count = term_count<T>(block);
+    if (packs_x_) pack_x(inputs, block, rows.sources, task[packed_x_]);
     alignas(kCacheLineBytes) float packed_dy[kPixels * kColumns];
     for (Index j = patch.panels.start; j < patch.panels.stop; ++j) {
       const Panel& panel = layer.panels[j];
-      for (Index term = 0; term < terms.count; ++term) {
+      for (Index term = 0; term < count; ++term) {
         float* row = packed_dy + term * panel.width();
         if (prefetches_dy_) prefetch_panel(task[dy] + block.targets[term] + panel.column);
         store(row + panel.width() - kLanes, Lanes{});
         pack_term(task[dy] + panel.column, block.targets, block.pixels, term, panel.columns, row);
       }
-      const Product product{
+      tile_for_words(kPaired).multiply({
           .a = packs_x_ ? task[packed_x_] : reinterpret_cast<const float*>(inputs),
-          .sources = rows.sources.begin(),
-          .terms = &terms,
-          .terms_end = &terms + 1,
-          .packed = packed_dy,
+          .sources = {.table = rows.sources.begin()},
+          .terms = terms.begin(),
+          .terms_end = terms.end(),
+          .panel = packed_dy,
+          .panel_pitch = panel.width(),
+          .rows = rows.sources.size(),
           .columns = panel.columns,
           .bias = overwrites ? kZeros : nullptr,
           .c = sums + panel.column,
-          .targets = rows.targets.begin(),
-          .ahead = &ahead,
-          .arithmetic = arithmetic_for(kPaired),
-      };
-      multiply(product, rows.sources.size());
+          .targets = {.table = rows.targets.begin()},
+          .next_rows = &ahead,
+      });
     }
   }
 
   const Blocks blocks_;
   const bool packs_x_, prefetches_dy_;
-  const std::vector<Patch> patches_;
+  const std::vector<Rectangle> patches_;
   const WorkerScratch<Tap> taps_;
+  const WorkerScratch<Terms> terms_;
   const WorkerScratch<Index> sources_, targets_;
   const WorkerScratch<float> packed_x_;
 };

@@ -56,8 +56,8 @@ class Convolution {
       layer.transform_inputs<Form::inputs>(task[x_], tiles, channels, task[inputs_]);
       const PointProducts products{
           .a = task[inputs_],
-          .sources = kMultiples<kChannels>.data(),
-          .terms = {.offsets = kMultiples<1>.data(), .first = 0, .count = channels.size()},
+          .sources = {kChannels},
+          .terms = {.offset = 0, .step = 1, .first = 0, .count = channels.size()},
           .packed = kernel_points(slice),
           .packed_point = kKernelPoint,
           .packed_rows = kChannels,

@@ -10,7 +10,7 @@
 #include <array>
 
 #include "_native/src/windows.h"
-#include "matmul.h"
+#include "panels.h"
 
 namespace jaxact::linear::winograd {
 
@@ -83,14 +83,6 @@ struct Packing {
 
   Index rows, width;
 };
-
-// `i * step` for each `i`, as a product's table of rows or terms.
-template <Index Step>
-inline constexpr auto kMultiples = [] {
-  std::array<Index, std::max(kTiles, kChannels)> table{};
-  for (size_t i = 0; i < table.size(); ++i) table[i] = i * Step;
-  return table;
-}();
 
 // The output pixels from (y, x) on, in image n.
 struct Corner {
@@ -197,26 +189,27 @@ struct PointProducts {
   }
 
   void multiply_pair(Points at, Index rows, Index columns, bool adds) const {
-    Prefetcher none;
     for (Index c = 0; c < columns; c += kColumns) {
-      const Product product{
-          .a = a + at.a * kTilePoint,
-          .sources = sources,
-          .terms = &terms,
-          .terms_end = &terms + 1,
-          .packed = packed + at.packed * packed_point + c * packed_rows,
-          .columns = round_up(std::min(kColumns, columns - c), kLanes),
-          .bias = adds ? nullptr : kZeros,
-          .c = sums + at.sums * sums_point + c,
-          .targets = kMultiples<kChannels>.data(),
-          .ahead = &none,
-      };
-      multiply(product, rows);
+      const Index width = round_up(std::min(kColumns, columns - c), kLanes);
+      tile_for(Type::kF32)
+          .multiply({
+              .a = a + at.a * kTilePoint,
+              .sources = sources,
+              .terms = &terms,
+              .terms_end = &terms + 1,
+              .panel = packed + at.packed * packed_point + c * packed_rows,
+              .panel_pitch = width,
+              .rows = rows,
+              .columns = width,
+              .bias = adds ? nullptr : kZeros,
+              .c = sums + at.sums * sums_point + c,
+              .targets = {kChannels},
+          });
     }
   }
 
   const float* a;
-  const Index* sources;
+  Offsets sources;
   Terms terms;
   const float* packed;
   Index packed_point, packed_rows;

@@ -85,8 +85,8 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
         transform_cotangents(layer, task[buffers.dy], tiles, columns, task[cotangents]);
         const PointProducts multiply{
             .a = task[inputs],
-            .sources = kMultiples<1>.data(),
-            .terms = {.offsets = kMultiples<kChannels>.data(), .first = 0, .count = tiles.size()},
+            .sources = {1},
+            .terms = {.offset = 0, .step = kChannels, .first = 0, .count = tiles.size()},
             .packed = task[cotangents],
             .packed_point = kTilePoint,
             .packed_rows = kTiles,

@@ -17,7 +17,7 @@ inline Plan map_plan(Plan one, Index examples, const Index* mapped) {
   std::array<Index, kMostBuffers> operand_steps{}, result_steps{};
   Index values = 0;
   auto add_axis = [&](Plan::Buffer& buffer) {
-    const Index bytes = buffer.elements * size_of(buffer.type);
+    const Index bytes = bytes_of(buffer.type, buffer.elements);
     buffer.elements = product({buffer.elements, examples});
     values += buffer.elements;
     return bytes;

@@ -12,31 +12,9 @@
 #include "attributes.h"
 #include "index.h"
 #include "machine.h"
+#include "types.h"
 
 namespace jaxact {
-
-enum class Type { kF32, kBF16, kS32, kBool, kF64 };
-
-inline Index size_of(Type type) {
-  return type == Type::kBool ? 1 : type == Type::kBF16 ? 2 : type == Type::kF64 ? 8 : 4;
-}
-
-struct Bf16 {
-  uint16_t bits;
-};
-
-// Any byte but 0 is true.
-using Bool = uint8_t;
-
-template <class T>
-constexpr Type type_of() {
-  static_assert(std::is_same_v<T, float> || std::is_same_v<T, Bf16> || std::is_same_v<T, int32_t> ||
-                std::is_same_v<T, Bool> || std::is_same_v<T, double>);
-  if (std::is_same_v<T, Bool>) return Type::kBool;
-  if (std::is_same_v<T, double>) return Type::kF64;
-  if (std::is_same_v<T, float>) return Type::kF32;
-  return std::is_same_v<T, Bf16> ? Type::kBF16 : Type::kS32;
-}
 
 // Reads the attribute that gives the data's type, and calls `f` with a value of that type.
 template <class F>
@@ -154,6 +132,9 @@ struct Plan {
   Result<T> result(Index elements) {
     return {declare(results, {type_of<T>(), elements})};
   }
+  // The same, as bytes, for a type that an attribute gives.
+  Operand<char> operand(Type type, Index elements) { return {declare(operands, {type, elements})}; }
+  Result<char> result(Type type, Index elements) { return {declare(results, {type, elements})}; }
 
   // Each piece of scratch space starts on a cache line, and is not initialised.
   template <class T>
@@ -180,6 +161,8 @@ struct Plan {
 
  private:
   JAXACT_ONE_COPY static size_t declare(std::vector<Buffer>& buffers, Buffer buffer) {
+    product({buffer.elements, bits_of(buffer.type)});  // `bytes_of` must not overflow.
+    buffers.reserve(8);
     buffers.push_back(buffer);
     return buffers.size() - 1;
   }

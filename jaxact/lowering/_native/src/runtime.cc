@@ -50,24 +50,10 @@ std::string_view text_attribute(const ffi::Dictionary& dictionary, std::string_v
   return text.has_value() ? *text : "";
 }
 
-// The attributes that are the kernel's own: all but the two strings, `kernel` and `digest`.
 Attributes kernel_attributes(const ffi::Dictionary& dictionary) {
-  std::vector<Attribute> attributes;
-  attributes.reserve(dictionary.size());
-  for (auto entry = dictionary.begin(); entry != dictionary.end(); ++entry) {
-    const std::string_view name = *entry;
-    if (name == "kernel" || name == "digest") continue;
-    Attribute attribute{.name = name.data(), .name_length = static_cast<Index>(name.size())};
-    if (dictionary.isa<double>(entry)) {
-      attribute.real = *dictionary.get<double>(name);
-      attribute.count = 1;
-    } else if (const auto values = dictionary.get<ffi::Span<const int64_t>>(name)) {
-      attribute.integers = values->begin();
-      attribute.count = values->size();
-    }
-    attributes.push_back(attribute);
-  }
-  return Attributes(std::move(attributes));
+  const auto words = dictionary.get<ffi::Span<const int64_t>>("words");
+  require(words.has_value(), "the attributes are damaged");
+  return {text_attribute(dictionary, "names"), words->begin(), static_cast<Index>(words->size())};
 }
 
 // XLA maps large buffers afresh for each run, and faulting them in 4 KiB at a time costs more than
@@ -84,7 +70,9 @@ void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 }
 
 void* checked(const ffi::AnyBuffer& buffer, Plan::Buffer planned) {
-  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::S32, ffi::PRED, ffi::F64};
+  constexpr ffi::DataType kTypes[] = {ffi::F32,          ffi::BF16, ffi::F16,  ffi::F8E4M3FN,
+                                      ffi::F8E5M2,       ffi::S8,   ffi::U8,   ffi::DataType::S4,
+                                      ffi::DataType::U4, ffi::S32,  ffi::PRED, ffi::F64};
   require(buffer.element_type() == kTypes[static_cast<int>(planned.type)],
           "a buffer's type does not match the attributes");
   require(static_cast<Index>(buffer.element_count()) == planned.elements,
@@ -199,17 +187,10 @@ const char* jaxact_digest() { return jaxact::kDigest.data(); }
 // The best instruction set that this CPU runs: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 int jaxact_best_isa() {
 #ifdef __x86_64__
+  // Every CPU with these two has F16C as well, which older compilers cannot ask for.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   return 1 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
-#else
-  return 0;
-#endif
-}
-
-int jaxact_has_avx512_bf16() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16") != 0;
 #else
   return 0;
 #endif
@@ -227,11 +208,10 @@ int64_t jaxact_handler_scratch_bytes() { return jaxact::kHandlerScratchBytes; }
 
 // The bytes of scratch space that a call on `threads` threads needs. If the kernel refuses the
 // attributes, returns -1 and writes why to `problem`.
-int64_t jaxact_scratch_bytes(const char* kernel, const jaxact::Attribute* attributes, int64_t count,
-                             int64_t threads, char* problem, int64_t problem_size) {
+int64_t jaxact_scratch_bytes(const char* kernel, const char* names, const int64_t* words,
+                             int64_t count, int64_t threads, char* problem, int64_t problem_size) {
   try {
-    const jaxact::Plan plan =
-        jaxact::make_plan(kernel, jaxact::Attributes({attributes, attributes + count}));
+    const jaxact::Plan plan = jaxact::make_plan(kernel, {names, words, count});
     return jaxact::scratch_bytes(plan, std::min(threads, plan.most_workers));
   } catch (const std::exception& error) {
     std::snprintf(problem, problem_size, "%s", error.what());

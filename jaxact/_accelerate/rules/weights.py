@@ -1,0 +1,67 @@
+"""A product's weights as they are stored: `(kernel - zero_point) * scale`, with casts between."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxact._accelerate.graph import kind_of, size
+from jaxact._accelerate.terms import PRODUCT, SUM, Term
+from jaxact.shapes._core.dtypes import is_float8
+
+
+class Weights(NamedTuple):
+    kernel: Term
+    scale: Term | None = None
+    zero_point: Term | None = None
+    divides: bool = False  # By the scale.
+    adds: bool = False  # The zero point.
+
+    @property
+    def stored_type(self) -> np.dtype:
+        return self.kernel.moves(may_round=False)[-1].atom.aval.dtype
+
+    def terms(self) -> dict[str, Term]:
+        return {name: x for name, x in self._asdict().items() if isinstance(x, Term)}
+
+
+def stored(used: Term) -> Weights:
+    """Only narrow weights are followed back, since others gain nothing by that."""
+    shifted, scale, power = _large_and_small(used, PRODUCT) or (used, None, 1)
+    shifted = _before_cast(shifted)
+    kernel, zero_point, sign = _large_and_small(shifted, SUM) or (shifted, None, -1)
+    weights = Weights(_before_cast(kernel), scale, zero_point, power == -1, sign == 1)
+    if zero_point is not None and not _is_exact(shifted.origin().atom, weights):
+        weights = Weights(shifted, scale, divides=power == -1)
+    return weights if weights.stored_type.itemsize < 4 else Weights(used)
+
+
+def _large_and_small(term: Term, kind: str) -> tuple[Term, Term, float] | None:
+    """The two parts of a sum or a product, if one is broadcast, and that one's sign or exponent."""
+    if len(parts := term.origin().parts(kind) or []) != 2:
+        return None
+    (small, weight), (large, own) = sorted(parts, key=lambda part: size(part[0].origin().atom))
+    is_broadcast = size(small.origin().atom) < size(large.origin().atom)
+    return (large, small, weight) if is_broadcast and own == 1 and abs(weight) == 1 else None
+
+
+def _before_cast(term: Term) -> Term:
+    """The integers that it is cast from, if that keeps their values, or else itself."""
+    origin = term.origin()
+    if origin.equation is None or kind_of(origin.equation) != "convert_element_type":
+        return term
+    operation, dtype = origin.operation(), origin.atom.aval.dtype
+    if operation is None or not jnp.issubdtype(dtype, jnp.floating) or is_float8(dtype):
+        return term
+    (before,) = operation.operands
+    return before if jnp.issubdtype(before.atom.aval.dtype, jnp.integer) else term
+
+
+def _is_exact(difference: Any, weights: Weights) -> bool:
+    """Whether a difference of integers cannot wrap round."""
+    if weights.zero_point is None or not jnp.issubdtype(difference.aval.dtype, jnp.integer):
+        return True
+    number = weights.zero_point.constant
+    is_small = weights.zero_point.origin().atom.aval.dtype.itemsize == 1
+    is_small = is_small or (number is not None and abs(number) < 2**8)
+    return is_small and difference.aval.dtype in (np.int32, np.int64)

@@ -1,0 +1,138 @@
+"""Tells a product where its weights lie in a stack of layers, so that it can read them there.
+
+XLA copies a slice before a kernel's call. The slice stays an operand, for its derivative, and XLA
+drops the copy if nothing reads it.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxact import _compat
+from jaxact._accelerate.graph import Graph, size
+from jaxact._accelerate.matches import is_static_and_whole
+from jaxact._accelerate.stand_in import StandIn
+
+# Fewer are copied within the cache.
+_LEAST_WEIGHTS = 2**14
+_INDEX = ShapedArray((), np.dtype(np.int32))
+
+
+class Place(NamedTuple):
+    """An array is `stack[index]`."""
+
+    stack: Any
+    index: Any
+
+
+class _Known(StandIn):
+    """Gives its first operand, whose place the other two are."""
+
+    def __init__(self, call: JaxprEqn) -> None:
+        super().__init__(call, lambda layer, *_: [layer])
+
+
+def _is_worthwhile(stack: Any) -> bool:
+    is_large = is_static_and_whole(stack) and size(stack) >= _LEAST_WEIGHTS * stack.aval.shape[0]
+    return is_large and stack.aval.ndim > 2
+
+
+def place_of(atom: Any, graph: Graph) -> Place | None:
+    equation = graph.producer(atom)
+    while equation is not None and equation.primitive.name == "squeeze":
+        equation = graph.producer(atom := equation.invars[0])
+    if equation is not None and isinstance(equation.primitive, _Known):
+        return Place(*equation.invars[1:])
+    if equation is None or equation.primitive.name not in ("slice", "dynamic_slice"):
+        return None
+    stack: Any = equation.invars[0]
+    if not stack.aval.shape or atom.aval.shape != (1, *stack.aval.shape[1:]):
+        return None
+    if equation.primitive.name == "slice":
+        index = Literal(np.int32(equation.params["start_indices"][0]), _INDEX)
+        return Place(stack, index) if _is_worthwhile(stack) else None
+    return Place(stack, equation.invars[1]) if _is_worthwhile(stack) else None
+
+
+class Entry(NamedTuple):
+    """A call's body that also takes the places of some of its arguments."""
+
+    body: Jaxpr | ClosedJaxpr
+    more_operands: Sequence[Any]
+    # From a function of the body's arguments and all operands to the call's results. None
+    # if the call's primitive takes the further operands as it is.
+    call: Callable[..., Sequence[Array]] | None
+
+
+def entry(equation: JaxprEqn, graph: Graph) -> Entry | None:
+    """That of a `scan` over stacks, or of a call that is given a layer of one."""
+    if equation.primitive.name == "scan":
+        return _of_scan(equation)
+    is_call = equation.primitive.name == "jit" and _compat.call_body(equation) is not None
+    if not (is_call or equation.primitive.name == "remat2") or _compat.may_donate(equation):
+        return None
+    places = {i: place for i, x in enumerate(equation.invars) if (place := place_of(x, graph))}
+    if not places or isinstance(equation.params.get("prevent_cse"), tuple):
+        return None
+    more = [atom for place in places.values() for atom in place]
+    body = _with_places(equation, tuple(places), tuple(atom.aval for atom in more))
+    return Entry(body, more, (lambda run, *operands: run(*operands)) if is_call else None)
+
+
+def _of_scan(scan: JaxprEqn) -> Entry | None:
+    params, body = scan.params, _compat.open_jaxpr(scan.params["jaxpr"])
+    outer: list[Any] = [*scan.invars, *scan.outvars]
+    inner: list[Any] = [*body.invars, *body.outvars]
+    if len(outer) != len(inner) or not all(isinstance(x.aval, ShapedArray) for x in outer):
+        return None
+    # The operands are constants, carries and stacks, and the results are carries and stacks.
+    is_stack = [x.aval.ndim > y.aval.ndim for x, y in zip(outer, inner, strict=True)]
+    count = len(scan.invars)
+    whole, carries = is_stack[:count].count(False), is_stack[count:].count(False)
+    chosen = tuple(i for i in range(whole, count) if _is_worthwhile(outer[i]))
+    if not chosen:
+        return None
+
+    def call(run: Callable[..., Sequence[Array]], *operands: Array) -> Sequence[Array]:
+        constants = operands[: whole - carries]
+        stacks = [lax.stop_gradient(operands[i]) for i in chosen]
+
+        def step(carry: Sequence[Array], sliced: Sequence[Array]) -> Any:
+            index, *layers = sliced
+            results = run(*constants, *carry, *layers, *(y for x in stacks for y in (x, index)))
+            return tuple(results[:carries]), results[carries:]
+
+        sliced = jnp.arange(params["length"], dtype=np.int32), *operands[whole:]
+        options = {"reverse": params["reverse"], "unroll": params["unroll"]}
+        last, stacked = lax.scan(step, operands[whole - carries : whole], sliced, **options)
+        return [*last, *stacked]
+
+    more = tuple(aval for i in chosen for aval in (outer[i].aval, _INDEX))
+    return Entry(_with_places(scan, chosen, more), [], call)
+
+
+_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _with_places(call: JaxprEqn, chosen: Sequence[int], more: Sequence[Any]) -> Jaxpr | ClosedJaxpr:
+    """Its body, with a further stack and index for each chosen argument. It is made only once."""
+    body = call.params["jaxpr"]
+    known = _bodies.setdefault(body, {})
+    if (chosen, more) not in known:
+        jaxpr, places = _compat.open_jaxpr(body), list(map(Var, more))
+        arguments = [Var(x.aval) if i in chosen else x for i, x in enumerate(jaxpr.invars)]
+        notes = [
+            _Known(first).equation([arguments[i], stack, index], [jaxpr.invars[i]])
+            for first in [each.replace(effects=frozenset()) for each in jaxpr.eqns[:1]]
+            for i, stack, index in zip(chosen, places[::2], places[1::2], strict=True)
+        ]
+        known[chosen, more] = _compat.with_arguments(
+            body, [*arguments, *places], [*notes, *jaxpr.eqns]
+        )
+    return known[chosen, more]

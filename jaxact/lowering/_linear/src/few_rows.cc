@@ -1,0 +1,243 @@
+#include "few_rows.h"
+
+namespace jaxact::linear {
+namespace {
+
+using namespace matrix;
+
+constexpr int kTallest = kVectors == 4 ? 4 : 3;
+// With weights stored as (out, in), a tile has this many columns.
+constexpr int kDots = 4;
+
+// The weights in one step of a tile, in either layout.
+constexpr Index kStepWeights = 4 * kLanes;
+
+enum Scaling { kPlain, kScaled, kShiftedAndScaled };
+
+// The scales and the zero points that a tile is at.
+struct Numbers {
+  const float *scale, *zero;
+};
+
+// Each tile of rows takes one step for so many weights.
+template <Type T>
+Stream stream_for(const FewRows& p, const Patch& next) {
+  const Index tiles = p.rows / kTallest + p.rows % kTallest / 2 + p.rows % kTallest % 2;
+  const Index steps = p.patch.lines.size() * p.patch.terms.size() / kStepWeights * tiles;
+  return {p.weights, next, steps, 1, bytes_of(T, kStepWeights)};
+}
+
+// Weights stored as (in, out): the vectors run along the columns.
+
+template <Type T, Scaling S, int R, int V>
+JAXACT_INLINE inline void tile_of_rows(const FewRows& p, Index row, Index column, Range terms,
+                                       Numbers numbers, Stream* stream) {
+  const Index pitch = bytes_of(T, p.weights.pitch), x_pitch = p.x_pitch, to_pitch = p.sums_pitch;
+  const char* weights = p.weights.data + terms.start * pitch + bytes_of(T, column);
+  const float* x = p.x + row * x_pitch + (terms.start - p.patch.terms.start);
+  constexpr bool kInTurns = bits_of(T) == 4 && V == 4;
+  Lanes sums[R][V] = {}, zero[V] = {};
+  if constexpr (S == kShiftedAndScaled) {
+    unroll<V>([&](int v) JAXACT_INLINE { zero[v] = load<kLanes>(numbers.zero + v * kLanes); });
+    if constexpr (kInTurns) take_turns(zero);
+  }
+  for (const float* end = x + terms.size(); x != end; ++x, weights += pitch) {
+    if (stream) stream->step<bytes_of(T, kStepWeights), true>();
+    Lanes in_turns[4];
+    if constexpr (kInTurns) widen_in_turns<T>(weights, in_turns);
+    unroll<V>([&](int v) JAXACT_INLINE {
+      Lanes w = kInTurns ? in_turns[v] : widen<T>(weights + bytes_of(T, v * kLanes));
+      if constexpr (S == kShiftedAndScaled) w -= zero[v];
+      unroll<R>([&](int r) JAXACT_INLINE { sums[r][v] += splat<kLanes>(x[r * x_pitch]) * w; });
+    });
+  }
+  if constexpr (kInTurns) unroll<R>([&](int r) JAXACT_INLINE { undo_turns(sums[r]); });
+  float* to = p.sums + row * to_pitch + (column - p.patch.lines.start);
+  unroll<V>([&](int v) JAXACT_INLINE {
+    const Lanes scale = S != kPlain ? load<kLanes>(numbers.scale + v * kLanes) : splat<kLanes>(1.f);
+    unroll<R>([&](int r) JAXACT_INLINE {
+      float* sum = to + r * to_pitch + v * kLanes;
+      store(sum, load<kLanes>(sum) + sums[r][v] * scale);
+    });
+  });
+}
+
+// A term's scales or zero points, by their columns.
+class NumbersOfTerm {
+ public:
+  NumbersOfTerm(const BlockValues& values, Index term)
+      : own_(values.of_term(term)), ahead_(values.term_stride), varies_(values.column_stride != 0) {
+    if (!varies_) std::fill_n(same_, kStepWeights, *own_);
+  }
+
+  // For one tile. It also fetches those of the next block.
+  JAXACT_INLINE const float* at(Index column) const {
+    if (!varies_) return same_;
+    for (Index i = 0; i < kStepWeights; i += kLineFloats)
+      prefetch_to_l2(own_ + column + i + ahead_);
+    return own_ + column;
+  }
+
+ private:
+  alignas(kCacheLineBytes) float same_[kStepWeights];
+  const float* own_;
+  Index ahead_;
+  bool varies_;
+};
+
+template <Type T, Scaling S>
+void multiply_rows(const FewRows& p, const Patch& next) {
+  Stream stream = stream_for<T>(p, next);
+  auto multiply = [&](Range terms, auto numbers_at) JAXACT_INLINE {
+    for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kStepWeights) {
+      const Numbers numbers = numbers_at(c);
+      for_each_tile<kTallest, 2, 1>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
+        // With few registers, the tallest tile takes its columns in two halves.
+        constexpr int R = decltype(rows)::value, V = R < kTallest ? 4 : kVectors;
+        tile_of_rows<T, S, R, V>(p, r, c, terms, numbers, &stream);
+        if constexpr (V < 4) {
+          constexpr Index kHalf = S != kPlain ? V * kLanes : 0;
+          const Numbers others{numbers.scale + kHalf, numbers.zero + kHalf};
+          tile_of_rows<T, S, R, V>(p, r, c + V * kLanes, terms, others, nullptr);
+        }
+      });
+    }
+  };
+  if constexpr (S != kPlain) {
+    const Index stop = p.patch.terms.stop;
+    for (Range terms = p.patch.terms; terms.size() > 0; terms = {terms.stop, stop}) {
+      terms = p.scales->first_run(terms);
+      const NumbersOfTerm scale(p.scales->scale, terms.start), zero(p.scales->zero, terms.start);
+      multiply(terms, [&](Index c) JAXACT_INLINE { return Numbers{scale.at(c), zero.at(c)}; });
+    }
+  } else {
+    multiply(p.patch.terms, [](Index) JAXACT_INLINE { return Numbers{}; });
+  }
+}
+
+// Weights stored as (out, in): the vectors run along the terms.
+
+// Adds each lane to its neighbour, first those of `a` and then those of `b`.
+template <class V, int... I>
+JAXACT_INLINE inline V add_neighbours(V a, V b, std::integer_sequence<int, I...>) {
+  return V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2]...} +
+         V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + 1]...};
+}
+
+// The sum of the lanes of each of four vectors.
+JAXACT_INLINE inline Floats<4> sum_each(const Lanes (&v)[kDots]) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
+  const Lanes groups =
+      add_neighbours(add_neighbours(v[0], v[1], kEach), add_neighbours(v[2], v[3], kEach), kEach);
+  Floats<4> total{};
+  unroll<kLanes / 4>([&](int g) JAXACT_INLINE {
+    total += Floats<4>{groups[4 * g], groups[4 * g + 1], groups[4 * g + 2], groups[4 * g + 3]};
+  });
+  return total;
+}
+
+// The terms that share their scales and zero points, in both operands that have blocks.
+Index block_of(const Scales& scales) { return std::min(scales.scale.terms, scales.zero.terms); }
+
+template <Type T, Scaling S, int R>
+JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column, Stream& stream) {
+  const Range terms = p.patch.terms;
+  const Index pitch = bytes_of(T, p.weights.pitch), x_pitch = p.x_pitch;
+  const char* weights = p.weights.data + column * pitch + bytes_of(T, terms.start);
+  const float *x = p.x + row * x_pitch, *const last = x + terms.size();
+  Lanes sums[R][kDots] = {}, scale[kDots] = {}, zero[kDots] = {};
+  auto add_until = [&](const float* end) JAXACT_INLINE {
+    for (; x != end; x += kLanes, weights += bytes_of(T, kLanes)) {
+      stream.step<bytes_of(T, kStepWeights), true>();
+      unroll<kDots>([&](int c) JAXACT_INLINE {
+        Lanes w = widen<T>(weights + c * pitch);
+        if constexpr (S == kShiftedAndScaled) w -= zero[c];
+        if constexpr (S != kPlain) w *= scale[c];
+        unroll<R>([&](int r) JAXACT_INLINE { sums[r][c] += load<kLanes>(x + r * x_pitch) * w; });
+      });
+    }
+  };
+  if constexpr (S != kPlain) {
+    const Scales s = *p.scales;
+    Numbers at{s.scale.of_term(terms.start) + column * s.scale.column_stride,
+               s.zero.of_term(terms.start) + column * s.zero.column_stride};
+    const Index block = block_of(s);
+    for (Index count = block - terms.start % block; x != last; count = block) {
+      unroll<kDots>([&](int c) JAXACT_INLINE {
+        scale[c] = splat<kLanes>(at.scale[c * s.scale.column_stride]);
+        zero[c] = splat<kLanes>(at.zero[c * s.zero.column_stride]);
+      });
+      add_until(x + std::min(count, last - x));
+      at = {at.scale + s.scale.term_stride, at.zero + s.zero.term_stride};
+    }
+  } else {
+    add_until(last);
+  }
+  unroll<R>([&](int r) JAXACT_INLINE {
+    float* to = p.sums + (row + r) * p.sums_pitch + (column - p.patch.lines.start);
+    store(to, load<kDots>(to) + sum_each(sums[r]));
+  });
+}
+
+// Fetches the scales or zero points of a later tile's columns.
+JAXACT_INLINE inline void fetch_ahead(const BlockValues& values, Index column) {
+  constexpr Index kColumnsAhead = 4 * kDots;
+  const float* first = values.data + (column + kColumnsAhead) * values.column_stride;
+  for (Index i = 0; i < kDots * values.column_stride; i += kLineFloats) prefetch_to_l2(first + i);
+}
+
+template <Type T, Scaling S>
+void multiply_dots(const FewRows& p, const Patch& next) {
+  Stream stream = stream_for<T>(p, next);
+  for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kDots) {
+    if constexpr (S != kPlain) {
+      fetch_ahead(p.scales->scale, c);
+      fetch_ahead(p.scales->zero, c);
+    }
+    for_each_tile<kTallest, 2, 1>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
+      tile_of_dots<T, S, decltype(rows)::value>(p, r, c, stream);
+    });
+  }
+}
+
+// Other weights seldom have scales, or zero points.
+constexpr Scaling most_scaling(Type type) {
+  if (bits_of(type) > 8) return kPlain;
+  return type == Type::kF8E4M3FN || type == Type::kF8E5M2 ? kScaled : kShiftedAndScaled;
+}
+
+Scaling scaling_of(const Scales* scales) {
+  return !scales ? kPlain : scales->has_zero_points ? kShiftedAndScaled : kScaled;
+}
+
+template <Type T, Scaling S = most_scaling(T)>
+void multiply(const FewRows& p, const Patch& next) {
+  if constexpr (S != kPlain) {
+    if (scaling_of(p.scales) < S) return multiply<T, static_cast<Scaling>(S - 1)>(p, next);
+  }
+  (p.weights.terms_are_adjacent ? multiply_dots<T, S> : multiply_rows<T, S>)(p, next);
+}
+
+}  // namespace
+
+bool reads_in_place(const Stored& weights, const Scales* scales) {
+  if (!scales) return true;
+  const Index block = block_of(*scales);
+  auto suits = [&](const BlockValues& values) {
+    if (values.columns != 1 && values.column_stride != 0) return false;
+    if (!weights.terms_are_adjacent) return values.column_stride <= 1;
+    return values.term_stride == 0 || (values.terms == block && block % kMostLanes == 0);
+  };
+  return scaling_of(scales) <= most_scaling(weights.type) && suits(scales->scale) &&
+         suits(scales->zero);
+}
+
+Multiples in_place_multiples(const Stored& weights) {
+  return weights.terms_are_adjacent ? Multiples{kDots, kLanes} : Multiples{kStepWeights, 1};
+}
+
+void multiply_in_place(const FewRows& p, const Patch& next) {
+  with_matrix_type(p.weights.type, [&](auto type) { multiply<type>(p, next); });
+}
+
+}  // namespace jaxact::linear
