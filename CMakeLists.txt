@@ -58,7 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 
-# The kernels as a program that needs no JAX, which `make aarch64` runs under qemu.
+# The kernels as a program that needs no JAX, for `make aarch64` and `make threads`.
 if(JAXACT_RUN_KERNEL)
   add_executable(run_kernel tests/emulated/run_kernel.cc ${sources})
   target_include_directories(run_kernel SYSTEM PRIVATE "${jaxlib_dir}/include")

@@ -7,11 +7,12 @@ BIN := $(VENV)/bin
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: programs kernels gpu-check large sanitize
+.PHONY: programs products pretrained threads kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
 demo test test-thorough compare programs bench models transformers accuracy large: kernels
+products pretrained threads: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -46,6 +47,22 @@ bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 
 models: $(VENV)/bench.installed  # ResNet-18 and MobileNetV2 beside stock JAX and PyTorch.
 	$(BIN)/python bench/models.py $(ARGS)
+
+products: $(VENV)/bench.installed  # Few rows against the machine's limit, and gradients beside peers.
+	$(BIN)/python bench/products.py rows $(ARGS)
+	$(BIN)/python bench/products.py gradients $(ARGS)
+
+pretrained: $(VENV)/pretrained.installed  # SmolLM2 and MiniLM, only wrapped, beside their peers.
+	$(BIN)/python bench/pretrained.py smollm2
+	$(BIN)/python bench/pretrained.py minilm
+
+threads: $(VENV)/bench.installed  # How busy large calls would keep 16 and 64 threads.
+	PATH="$(abspath $(BIN)):$$PATH"; \
+	cmake -S . -B build/native -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DJAXACT_RUN_KERNEL=ON -DCMAKE_CXX_FLAGS=-march=native \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	&& cmake --build build/native --target run_kernel
+	PYTHONPATH=tests/emulated $(BIN)/python bench/threads.py build/native/run_kernel $(ARGS)
 
 transformers: $(VENV)/bench.installed  # Attention, cross-entropy and a small GPT, beside their peers.
 	$(BIN)/python bench/transformer_operators.py $(ARGS)

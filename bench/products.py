@@ -198,7 +198,8 @@ def with_gradients(args: argparse.Namespace) -> None:
             ratios.setdefault(name, []).append(seconds / ours)
         rate = 6 * batch * rows * inputs * outputs / ours / 1e9
         print(
-            f"{batch:4} × {rows:4} × {inputs:4} × {outputs:4} {ours * 1e3:8.3f} ms {rate:4.0f} GFLOP/s",
+            f"{batch:4} × {rows:4} × {inputs:4} × {outputs:4}",
+            f"{ours * 1e3:8.3f} ms {rate:4.0f} GFLOP/s",
             *(f"{each[-1]:5.2f}× {name}" for name, each in ratios.items()),
             flush=True,
         )

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxact
 from jaxact.lowering._core.setting import Setting, use_setting
-from jaxact.lowering._native import library
+from jaxact.lowering._native import library, machine, matrix_types
 from jaxact.primitives._activations.operators import DECLARATIONS
 
 # Below, at and above each vector width and tile.
@@ -101,6 +101,34 @@ def wide_layer(rng):
     return partial(jaxact.conv, padding="SAME"), [(2, *rng.integers(2, 20, 2), kernel[2]), kernel]
 
 
+def narrow_dense(rng, dtype, rows):
+    """Weights of that type, with scales and zero points of some shape. x has the only gradient."""
+    block, blocks = rng.choice([3, 16, 32, 50, 128]), rng.integers(1, 12)
+    outputs = 2 * rng.choice([1, 3, 8, 32, 35, 65, 550])
+    kernel = rng.integers(0, 5, (block * blocks, outputs)).astype(dtype)
+    shapes = [None, (), (outputs,), (blocks, outputs), (blocks, outputs)]
+    chosen = {name: shapes[rng.integers(5)] for name in ("kernel_scale", "kernel_zero_point")}
+    numbers = {name: rng.choice([-1, 0.5, 2], s) for name, s in chosen.items() if s is not None}
+
+    def layer(x):
+        return jaxact.dense(x, kernel, preferred_element_type=np.float32, **numbers)
+
+    return layer, [(rows, len(kernel))]
+
+
+def transposed_blocks(rng, dtype, rows):
+    """Weights as (out, in) with scales for blocks, which only `accelerate` gives a product."""
+    block, blocks, outputs = rng.choice([16, 24, 32]), rng.integers(4, 40), rng.integers(64, 99)
+    kernel = rng.integers(0, 5, (outputs, blocks, block)).astype(dtype)
+    scale, zero = rng.choice(np.float32([-1, 0.5, 2]), (2, outputs, blocks, 1))
+
+    def layer(x):
+        weights = (jnp.astype(kernel, np.float32) - zero) * scale
+        return x.astype(np.float32) @ weights.reshape(outputs, -1).T
+
+    return jaxact.accelerate(layer), [(rows, block * blocks)]
+
+
 def attention(rng, queries, group):
     batch, keys, key_heads = rng.integers(1, 3), rng.integers(1, 400), rng.integers(1, 4)
     width, value_width = rng.choice(CHANNELS, 2)
@@ -142,6 +170,10 @@ def cases(rng):
         convolution(rng, rng.integers(1, 4), rng.choice([3, 16, 32]), rng.integers(1, 6)),
         wide_layer(rng),
         (jaxact.dense, [(rows, width), (width, outputs := channels()), (outputs,)]),
+        (jaxact.dense, [(few() ** 2, depth := 700 + width), (depth, 900 + channels())]),
+        (jaxact.dense, [(rng.integers(5000, 9000), width), (width, channels())]),
+        *(narrow_dense(rng, dtype, rng.choice([few(), 11, 40])) for dtype in matrix_types.TYPES),
+        transposed_blocks(rng, rng.choice(np.array([np.int8, jnp.uint4])), rng.choice([few(), 40])),
         (*convolution(rng, 1, 16 * few(), 2 * channels(), rank=2), "bfloat16_kernel"),
         (*three_by_three(rng, channels(), channels()), "winograd_kernel"),
         (*three_by_three(rng, 64 + channels(), 64 + channels()), "winograd_kernel"),
@@ -260,7 +292,7 @@ def check_rounds(seed, rounds):
 
 def assert_all_ran(ran):
     idle = set(library.loaded().kernels) - ran
-    if library.loaded().isa == "baseline":  # The activations' kernels need AVX2.
+    if not machine.current().fuses_multiply_add:  # The activations' kernels need that.
         idle = {name for name in idle if not name.startswith(tuple(a.name for a in DECLARATIONS))}
     assert not idle, idle
     print(f"{library.status().library.isa}: all {len(ran)} kernels agree")

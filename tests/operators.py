@@ -350,7 +350,11 @@ _LINEAR = [
             (TypeError, "preferred_element_type", call((5,), (5, 3), preferred_element_type="x")),
         ],
         # With rows enough for the kernels, on each of four devices too.
-        typical_calls=[call((4, 24, 2), (2, 3), (3,)), call((4, 24, 1), (1, 1), (1,))],
+        typical_calls=[
+            call((4, 24, 2), (2, 3), (3,)),
+            call((4, 24, 1), (1, 1), (1,)),
+            call((4, 2, 6), (6, 3), (3,), kernel_scale=[[0.5, 1, 2], [1, -1, 0.25]]),
+        ],
         **_LAYER,
     ),
     Operator(

@@ -292,9 +292,8 @@ def build(layers, transformations, depth, wrap):
 @contextlib.contextmanager
 def every_product_gains():
     """Or such small dense layers, and these convolutions in float64, would be left to JAX."""
-    least = dict.fromkeys(("_LEAST_WITH_ACTIVATION", "_LEAST_ROWS"), 1)
     with (
-        mock.patch.multiple(dense, **least),
+        mock.patch.object(dense, "_check_gain"),
         mock.patch.object(convolutions, "why_no_gain", return_value=None),
     ):
         yield

@@ -27,7 +27,6 @@ clang: $(VENV)/linked | $(CLANG)
 		PYTHONPATH=build/clang JAXACT_MAX_ISA=$$isa $(BIN)/python tests/native_cases.py 200 2 || exit; \
 	done
 
-# Held to its baseline, this machine chooses the same kernels as an Arm.
 SYSROOT := $(CLANG)/aarch64-conda-linux-gnu/sysroot
 aarch64: kernels | $(CLANG)
 	$(CLANG)/bin/cmake -S . -B build/aarch64 -DJAXACT_RUN_KERNEL=ON -DCMAKE_BUILD_TYPE=Release \
@@ -36,7 +35,7 @@ aarch64: kernels | $(CLANG)
 		-DCMAKE_CXX_FLAGS=-Werror -DCMAKE_EXE_LINKER_FLAGS="-static-libstdc++ -static-libgcc" \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(CLANG)/bin/cmake --build build/aarch64 --target run_kernel --parallel $$(nproc)
-	PYTHONPATH=tests JAXACT_MAX_ISA=baseline $(BIN)/python tests/emulated/check.py 300 2 \
+	PYTHONPATH=tests $(BIN)/python tests/emulated/check.py 300 2 \
 		$(CLANG)/bin/qemu-execve-aarch64 -L $(SYSROOT) build/aarch64/run_kernel
 
 # GCC 12 is the compiler of the benchmark's figures.

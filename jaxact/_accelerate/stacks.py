@@ -16,8 +16,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxact import _compat
 from jaxact._accelerate.graph import Graph, size
-from jaxact._accelerate.matches import is_static_and_whole
+from jaxact._accelerate.matches import Read, is_static_and_whole
 from jaxact._accelerate.stand_in import StandIn
+from jaxact.shapes._linear import NarrowOperands
 
 # Fewer are copied within the cache.
 _LEAST_WEIGHTS = 2**14
@@ -58,6 +59,11 @@ def place_of(atom: Any, graph: Graph) -> Place | None:
         index = Literal(np.int32(equation.params["start_indices"][0]), _INDEX)
         return Place(stack, index) if _is_worthwhile(stack) else None
     return Place(stack, equation.invars[1]) if _is_worthwhile(stack) else None
+
+
+def with_place(operands: NarrowOperands, place: Place, read: Read) -> NarrowOperands:
+    stack = lax.stop_gradient(read(place.stack)).reshape(-1, *operands.kernel.shape)
+    return operands._replace(stack=stack, layer=jnp.clip(read(place.index), 0, len(stack) - 1))
 
 
 class Entry(NamedTuple):

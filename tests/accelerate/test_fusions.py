@@ -92,9 +92,9 @@ PRODUCTS = {
     "btd,dn->btn": ["dense"],
     "nd,btd->btn": ["dense_data_grad"],
     "btd,dhk->bthk": ["dense"],
-    "bthk,knh->btn": ["dense"],
-    "btd,btn->dn": [],
-    "btd,bsd->bts": [],
+    "bthk,knh->btn": [],
+    "btd,btn->dn": ["dense_kernel_grad"],
+    "btd,bsd->bts": ["dense_data_grad"],
 }
 
 
@@ -120,7 +120,7 @@ def test_a_layer_takes_its_activation_with_weights_in_either_layout(name):
     layer, call = LAYERS[name]
     shapes = (2, 160, 128), (128, 128), (128,)
     arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) / 4 for shape in shapes]
-    assert calls(layer, *arrays) == []
+    assert calls(layer, *arrays) == [call]
     assert calls(lambda *a: jax.nn.silu(layer(*a)), *arrays) == [f"{call} silu"]
     assert_same(lambda *a: jax.nn.silu(layer(*a)), *arrays)
 

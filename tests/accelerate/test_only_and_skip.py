@@ -292,14 +292,14 @@ def test_a_near_miss_names_the_operation_that_stopped_it_and_its_line(fn, operat
 @pytest.mark.parametrize(
     "shapes, dtype, reason",
     [
-        ([(4, 512, 512)] * 2, np.float32, "batch"),
-        ([(512, 512)] * 2, jnp.bfloat16, "only in float32"),
-        ([(8, 8)] * 2, np.float32, "too small"),
+        ([(512, 8), (8, 512)], np.float32, "too thin"),
+        ([(512, 512)] * 2, np.int32, "only on floats"),
+        ([(32, 32)] * 2, np.float32, "too small"),
     ],
 )
 def test_a_product_that_is_no_dense_layer_is_reported(shapes, dtype, reason):
     arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    (left,) = explain(accelerate(lambda x, w: jax.nn.gelu(x @ w)), *arrays).left
+    (left,) = explain(accelerate(lambda x, w: x @ w + 1), *arrays).left
     assert left.operator == "dot_general" and reason in left.reason
 
 

@@ -1,6 +1,9 @@
 // Runs one call of a kernel without XLA, on two threads.
 //
-// Usage: run_kernel KERNEL NAMES WORD... <operands >results, with attributes as in attributes.h.
+// Usage: run_kernel [--time] KERNEL NAMES WORD... <operands >results, with the attributes as in
+// attributes.h. `--time` also writes the seconds of each stage's tasks as a line to stderr.
+
+#include <chrono>
 
 #include "_native/src/runtime.cc"
 
@@ -18,7 +21,29 @@ size_t bytes_of(Plan::Buffer buffer) { return jaxact::bytes_of(buffer.type, buff
 // It lasts as long as the process.
 char* allocate(size_t bytes) { return new (std::align_val_t(kCacheLineBytes)) char[bytes]; }
 
-void run_between_streams(const Plan& plan) {
+// The best of three runs on one thread.
+void time_tasks(const Plan& plan, const Memory& memory) {
+  std::vector<std::vector<double>> best;
+  for (const Plan::Stage& stage : plan.stages) best.emplace_back(stage.tasks, 1e9);
+  for (int round = 0; round < 3; ++round) {
+    for (size_t s = 0; s < best.size(); ++s) {
+      const Plan::Stage& stage = plan.stages[s];
+      for (Index i = 0; i < stage.tasks; ++i) {
+        const auto start = std::chrono::steady_clock::now();
+        stage.run({i, stage.tasks, memory.operands.data(), memory.results.data(), memory.scratch,
+                   memory.scratch + plan.shared_bytes});
+        const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+        best[s][i] = std::min(best[s][i], taken.count());
+      }
+    }
+  }
+  for (const std::vector<double>& stage : best) {
+    for (double seconds : stage) std::fprintf(stderr, "%g ", seconds);
+    std::fprintf(stderr, "\n");
+  }
+}
+
+void run_between_streams(const Plan& plan, bool is_timed) {
   Memory memory;
   for (const Plan::Buffer operand : plan.operands) {
     void* data = memory.operands.emplace_back(allocate(bytes_of(operand)));
@@ -30,6 +55,7 @@ void run_between_streams(const Plan& plan) {
   memory.scratch = allocate(scratch_bytes(plan, memory.workers));
   const std::vector<void*> results = memory.results;
 
+  if (is_timed) time_tasks(plan, memory);
   Job job(plan, std::move(memory));
   std::thread second([&] { return job.workers() > 1 && job.work(1); });
   job.work(0);
@@ -44,5 +70,6 @@ void run_between_streams(const Plan& plan) {
 }  // namespace jaxact
 
 int main(int count, char** words) {
-  jaxact::run_between_streams(jaxact::plan_from({words + 1, words + count}));
+  const bool is_timed = count > 1 && std::string_view(words[1]) == "--time";
+  jaxact::run_between_streams(jaxact::plan_from({words + 1 + is_timed, words + count}), is_timed);
 }

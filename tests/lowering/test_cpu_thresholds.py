@@ -44,7 +44,7 @@ def compiled_step(fn, *shapes):
         (jaxact.layer_norm, [(16,)], [(64, 16)]),
         (partial(jaxact.max_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
         (partial(jaxact.avg_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
-        (jaxact.dense, [(32, 4), (4, 4)], [(320, 40), (40, 40)]),
+        (jaxact.dense, [(32, 4), (4, 4)], [(400, 40), (40, 40)]),
     ],
 )
 def test_a_tiny_call_gets_no_kernel(fn, tiny, large):
@@ -109,7 +109,7 @@ def test_channels_first_data_is_not_transposed(fn, shapes):
 @pytest.mark.parametrize(
     "fn, shapes",
     [
-        (jaxact.dense, [(64, 32), (32, 32)]),
+        (jaxact.dense, [(512, 32), (32, 32)]),
         (jaxact.conv, [(2, 20, 20, 1), (3, 3, 1, 1)]),
         (jaxact.layer_norm, [(64, 32), (32,)]),
     ],
@@ -128,8 +128,8 @@ def test_a_vmap_over_weights_is_one_call(fn, shapes):
 def test_bfloat16_is_widened_first_unless_the_cpu_multiplies_it(multiplies, form, monkeypatch):
     mock = machine.current()._replace(multiplies_bfloat16=multiplies)
     monkeypatch.setattr(machine, "current", lambda: mock)
-    x = jax.ShapeDtypeStruct((96, 96), jnp.bfloat16)
-    assert [record.form for record in jaxact.explain(jaxact.dense, x, x)] == [form]
+    x, kernel = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(96, 96), (1, 96, 96)])
+    assert [record.form for record in jaxact.explain(jaxact.conv, x, kernel)] == [form]
 
 
 def test_bfloat16_products_are_summed_in_float32():

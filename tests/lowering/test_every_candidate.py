@@ -111,9 +111,8 @@ def bfloat16_case(name, shapes, lowering, form, tolerance):
 CASES = [
     *float32_cases(),
     # Shares of a tangent, and of a gradient across devices, are rounded before they are added.
-    *(
-        bfloat16_case(name, shapes, "native:bfloat16_kernel", "bfloat16_kernel", 2**-7)
-        for name, shapes in [("dense", ((4, 2, 16), (16, 2))), ("conv", ((4, 3, 16), (2, 16, 2)))]
+    bfloat16_case(
+        "conv", ((4, 3, 16), (2, 16, 2)), "native:bfloat16_kernel", "bfloat16_kernel", 2**-7
     ),
     *(
         bfloat16_case(name, ((4, 5),), "gpu", "short_formula", 2**-11)

@@ -89,7 +89,12 @@ _pool = _in_either_layout(lambda arguments: len(arguments["window"]))
 _resize = _in_either_layout(lambda arguments: len(arguments["output_size"]))
 
 
-def dense(x, kernel, bias=0):
+def dense(x, kernel, bias=0, kernel_scale=1, kernel_zero_point=0):
+    zero_point, scale = (
+        np.repeat(values, len(kernel) // len(values), 0) if np.ndim(values) == 2 else values
+        for values in (kernel_zero_point, kernel_scale)
+    )
+    kernel = (kernel - zero_point) * scale
     return np.einsum("...i,io->...o", x, kernel) + bias
 
 

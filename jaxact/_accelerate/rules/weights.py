@@ -1,13 +1,18 @@
 """A product's weights as they are stored: `(kernel - zero_point) * scale`, with casts between."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxact._accelerate.axes import Labels
 from jaxact._accelerate.graph import kind_of, size
+from jaxact._accelerate.matches import Match, Read
 from jaxact._accelerate.terms import PRODUCT, SUM, Term
 from jaxact.shapes._core.dtypes import is_float8
+from jaxact.shapes._linear import NarrowOperands
 
 
 class Weights(NamedTuple):
@@ -25,7 +30,7 @@ class Weights(NamedTuple):
         return {name: x for name, x in self._asdict().items() if isinstance(x, Term)}
 
 
-def stored(used: Term) -> Weights:
+def followed_back(used: Term) -> Weights:
     """Only narrow weights are followed back, since others gain nothing by that."""
     shifted, scale, power = _large_and_small(used, PRODUCT) or (used, None, 1)
     shifted = _before_cast(shifted)
@@ -65,3 +70,27 @@ def _is_exact(difference: Any, weights: Weights) -> bool:
     is_small = weights.zero_point.origin().atom.aval.dtype.itemsize == 1
     is_small = is_small or (number is not None and abs(number) < 2**8)
     return is_small and difference.aval.dtype in (np.int32, np.int64)
+
+
+def read_operands(
+    read: Read, match: Match, weights: Weights, axes: Sequence[Labels]
+) -> NarrowOperands:
+    """Their values, with an axis for each of `axes`. The last two of those are a matrix's."""
+
+    def per_block(name: str) -> Array | None:
+        if (values := match.operands.get(name)) is None:
+            return None
+        # A side of the matrix has a block for each entry of the first atoms that the values have.
+        blocks = list(axes)
+        for i in -2, -1:
+            while blocks[i] and blocks[i][-1] not in values.atoms:
+                blocks[i] = blocks[i][:-1]
+        return values.spanning(read, blocks, np.float32)
+
+    kernel, scale, zero_point = match.operands["kernel"], *map(per_block, ("scale", "zero_point"))
+    return NarrowOperands(
+        x=None,
+        kernel=kernel.spanning(read, axes, kernel.source_type),
+        scale=1 / scale if scale is not None and weights.divides else scale,
+        zero_point=-zero_point if zero_point is not None and weights.adds else zero_point,
+    )

@@ -7,6 +7,8 @@ rounding of an example's result, does not depend on the size of the batch.
 import math
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._native import machine
 from jaxact.lowering._native.planes import fills_vectors
@@ -16,10 +18,16 @@ from jaxact.shapes._linear import Layer
 # The product itself, or its gradient by the data or by the kernel.
 Role: TypeAlias = Literal["forward", "data", "kernel"]
 
-# Fewer products take XLA less time than a kernel needs to plan its work. XLA's convolution is
-# slower than its matrix product.
-_LEAST_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**15, 2**9
-_LEAST_NARROW_WEIGHTS = 2**12
+# Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a kernel's
+# gradient, which it transposes for, and at a convolution.
+_LEAST_PRODUCTS = {"forward": 2**19, "data": 2**19, "kernel": 2**16}
+_LEAST_CONVOLVED_PRODUCTS = 2**9
+# With fewer rows, the time goes to reading the weights. XLA is as fast at float32 ones that stay in
+# the L2 cache, unless it has to transpose them. It widens any others first.
+_FEW_ROWS = 32
+_LEAST_WEIGHTS, _LEAST_TRANSPOSED_WEIGHTS, _LEAST_NARROW_WEIGHTS = 2**18, 2**16, 2**12
+# It multiplies a matrix by one vector as fast while the matrix fits in the shared cache.
+_LEAST_WEIGHTS_FOR_A_VECTOR = 2**22
 _TINY = "so few products do not repay a kernel's call"
 # XLA has loops of its own for a matrix with fewer columns.
 _LEAST_COLUMNS = 8
@@ -56,23 +64,43 @@ def matrix_kernel_loses(
     return _TINY if is_tiny else None
 
 
+def why_xla_keeps_up(
+    role: Role, rows: int, weights: int, examples: int, *, is_float32: bool
+) -> str | None:
+    """With a dense layer of so many rows and weights in each example."""
+    if role != "kernel" and not is_float32:
+        is_small = examples * weights < _LEAST_NARROW_WEIGHTS
+        return "so few weights are widened in no time" if is_small else None
+    if role == "kernel" or rows >= _FEW_ROWS:
+        return _TINY if examples * rows * weights < _LEAST_PRODUCTS[role] else None
+    if role == "forward":
+        gains = weights >= _LEAST_WEIGHTS or (examples > 1 and rows * weights >= _LEAST_WEIGHTS)
+    elif rows == 1:
+        gains = weights >= _LEAST_WEIGHTS_FOR_A_VECTOR
+    else:
+        gains = examples * weights >= _LEAST_TRANSPOSED_WEIGHTS
+    return None if gains else "XLA is as fast with so few rows and weights"
+
+
 def dense_kernel_loses(
-    role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
+    role: Role, target: Target, data: Shaped, other: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
     read, written = _read_and_written(role, layer)
     if reason := matrix_kernel_loses(role, target, data, layer=layer):
         return reason
     if role != "kernel" and read < _LEAST_COLUMNS:
         return "XLA is faster with such short sums"
-    products = target.examples * math.prod(data.shape[:-1]) * read * written
-    return _TINY if products < _LEAST_PRODUCTS else None
+    if role != "kernel" and written == 1:
+        return None
+    rows, is_float32 = math.prod(data.shape[:-1]), other.dtype == np.float32
+    return why_xla_keeps_up(role, rows, read * written, target.examples, is_float32=is_float32)
 
 
 def narrow_kernel_loses(
     target: Target, x: Shaped, kernel: Shaped, *_: Shaped, **__: object
 ) -> str | None:
-    is_small = target.examples * math.prod(kernel.shape) < _LEAST_NARROW_WEIGHTS
-    return "so few weights are widened in no time" if is_small else None
+    rows, weights = math.prod(x.shape[:-1]), math.prod(kernel.shape)
+    return why_xla_keeps_up("forward", rows, weights, target.examples, is_float32=False)
 
 
 def plane_kernel_loses(

@@ -74,8 +74,8 @@ def test_scratch_space_does_not_depend_on_the_instruction_set(monkeypatch):
 
 
 def test_xla_counts_scratch_space():
-    x, kernel = jnp.ones((600, 1024)), jnp.ones((1024, 1024))
-    memory = jax.jit(jaxact.dense).lower(x, kernel).compile().memory_analysis()
+    x, kernel = jnp.ones((600, 1024)), jnp.ones((1, 1024, 1024))
+    memory = jax.jit(jaxact.conv).lower(x, kernel).compile().memory_analysis()
     assert kernel.nbytes <= memory.temp_size_in_bytes < 2 * kernel.nbytes
 
 

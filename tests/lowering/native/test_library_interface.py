@@ -113,8 +113,8 @@ print(deserialize_and_load(*program, execution_devices=jax.devices()[:1])(*args)
 
 def test_an_executable_runs_on_another_instruction_set_and_with_more_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 1)
-    args = np.ones((31, 8192), np.float32), np.ones((8192, 65), np.float32)
-    path, lowered = tmp_path / "executable.pickle", jax.jit(jaxact.dense).lower(*args)
+    args = np.ones((31, 8192), np.float32), np.ones((1, 8192, 65), np.float32)
+    path, lowered = tmp_path / "executable.pickle", jax.jit(jaxact.conv).lower(*args)
     assert "custom_call @jaxact_conv" in lowered.as_text() and "xui8>" in lowered.as_text()
     path.write_bytes(pickle.dumps((serialize(lowered.compile()), args)))
     assert float(python("-c", LOADER, path, JAXACT_MAX_ISA="baseline").stdout) == 31 * 8192 * 65
@@ -124,8 +124,8 @@ def test_an_executable_runs_on_another_instruction_set_and_with_more_threads(tmp
 def test_scratch_space_is_for_the_cores_that_the_process_may_use(monkeypatch):
     def scratch_bytes():
         jax.clear_caches()
-        args = np.ones((31, 8192), np.float32), np.ones((8192, 650), np.float32)
-        return temporary_bytes(jaxact.dense, *args)
+        args = np.ones((31, 8192), np.float32), np.ones((1, 8192, 650), np.float32)
+        return temporary_bytes(jaxact.conv, *args)
 
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(allowed)])
@@ -274,7 +274,12 @@ for kind in 1, 2, 3, 0:
 
 def library_with(kernel, folder):
     path, digest = folder / "kernels.so", f'-DJAXACT_DIGEST="{library.source_digest()}"'
-    build(f'#include "_native/src/runtime.cc"\n{kernel}', path, f"-I{PACKAGE / 'lowering'}", digest)
+    build(
+        f'#include "_native/src/runtime.cc"\n#include "_native/src/cpu_features.cc"\n{kernel}',
+        path,
+        f"-I{PACKAGE / 'lowering'}",
+        digest,
+    )
     return path
 
 

@@ -15,9 +15,6 @@ inline constexpr Index kTileValues = kSide * kSide;
 // A block of keys is copied once for a chunk of up to this many panels.
 inline constexpr Index kMostPanels = 4;
 
-// Rows of this pitch hold whole vectors, and spread over all sets of the cache.
-inline Index pitch_for(Index width) { return round_up(width, kMostLanes) | kLineFloats; }
-
 // Hands out adjacent parts of a worker's scratch space.
 struct Arena {
   float* take(Index count) { return std::exchange(next, next + count); }

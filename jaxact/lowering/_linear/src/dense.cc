@@ -167,10 +167,11 @@ class Dense {
         grid(sizes_, weights_.layout, method_.is_in_place, attributes.integer("threads")),
         packed_x_(plan.worker_scratch<float>(packed_x_words(grid.most_rows(), sizes_.terms))),
         packed_panel_(plan.worker_scratch<float>(packed_panel_words(sizes_.terms))),
-        sums_(plan.worker_scratch<float>(
-            grid.parts > 1 || ending_.holds_sums() ? 0 : grid.most_rows() * grid.most_columns())),
+        sums_(plan.worker_scratch<float>(grid.parts > 1 || sums_in_result()
+                                             ? 0
+                                             : grid.most_rows() * pitch_for(grid.most_columns()))),
         part_sums_(plan.shared_scratch<float>(
-            grid.parts > 1 ? product({grid.parts, sizes_.rows, sizes_.columns}) : 0)) {}
+            grid.parts > 1 ? product({grid.parts, sizes_.rows, pitch_for(sizes_.columns)}) : 0)) {}
 
   // Computes one cell of the grid, and finishes it unless it has only a part of the terms.
   void compute(const Task& task, Index number) const {
@@ -181,14 +182,14 @@ class Dense {
         .terms = cell.terms,
         .bias = cell.part == 0 ? bias_.in(task, cell.columns.start) : nullptr,
         .sums = task[sums_],
-        .sums_pitch = cell.columns.size(),
+        .sums_pitch = pitch_for(cell.columns.size()),
         .packed_x = task[packed_x_],
         .packed_panel = task[packed_panel_],
     };
     if (grid.parts > 1) {
       block.sums = sums_of_part(task, cell.part, cell.rows.start) + cell.columns.start;
-      block.sums_pitch = sizes_.columns;
-    } else if (ending_.holds_sums()) {
+      block.sums_pitch = pitch_for(sizes_.columns);
+    } else if (sums_in_result()) {
       block.sums = reinterpret_cast<float*>(ending_.at(task, cell.rows.start, cell.columns.start));
       block.sums_pitch = sizes_.columns;
     }
@@ -226,6 +227,9 @@ class Dense {
  private:
   static constexpr Index kAddedColumns = kL1Floats / 8;
 
+  // Sums that are added to as often as those in place are better in rows of their own pitch.
+  bool sums_in_result() const { return ending_.holds_sums() && !method_.is_in_place; }
+
   bool is_scaled() const { return scale_ || zero_; }
 
   Method choose_method() const {
@@ -244,7 +248,7 @@ class Dense {
   }
 
   float* sums_of_part(const Task& task, Index part, Index row) const {
-    return task[part_sums_] + (part * sizes_.rows + row) * sizes_.columns;
+    return task[part_sums_] + (part * sizes_.rows + row) * pitch_for(sizes_.columns);
   }
 
   const Sizes sizes_;

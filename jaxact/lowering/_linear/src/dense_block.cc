@@ -15,9 +15,6 @@ constexpr Index kPatchBytes = 128 << 10, kNearPatchBytes = 16 << 10;
 // Fetching more slowly than this, in bytes for each term of a tile, costs more than it spreads out.
 constexpr Index kLeastPace = 16;
 
-// Rows of this pitch hold whole vectors, and spread over all sets of the cache.
-Index pitch_for(Index words) { return round_up(words, kMostLanes) | kLineFloats; }
-
 // Whole passes, as many as fit.
 Index most_slab_words(Index rows) {
   return std::max<Index>(kSlabWords / rows / kPassWords, 1) * kPassWords;
@@ -44,8 +41,7 @@ class BlockProduct {
     // A patch reads long stretches of memory: it is deep if the terms are adjacent, or else wide.
     const Type type = factors.weights.type;
     if (!factors.weights.terms_are_adjacent) {
-      const Index band = bits_of(type) > 8 ? 16 : 32;
-      slab_terms_ = is_in_place_ ? band : pass_terms_;
+      slab_terms_ = is_in_place_ ? band_terms() : pass_terms_;
       patch_columns_ =
           is_in_place_ ? block.columns.size() : kPatchBytes / bytes_of(type, pass_terms_);
       return;
@@ -78,6 +74,16 @@ class BlockProduct {
   }
 
  private:
+  // Deep bands add to the sums less often, but two must fit in the L2 cache. The depth sets the
+  // order of the sums, so it does not depend on the block's columns.
+  Index band_terms() const {
+    const Stored& weights = factors_.weights;
+    const Index row_bytes = std::min(bytes_of(weights.type, weights.pitch), kLongRowBytes);
+    Index terms = block_.rows.size() > 4 ? 64 : 32;
+    while (terms * row_bytes > 3 * kPatchBytes) terms /= 2;
+    return terms;
+  }
+
   Patch after(const Patch& patch) const {
     const auto [columns, terms] = patch;
     if (columns.stop < block_.columns.stop) {

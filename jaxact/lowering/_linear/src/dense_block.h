@@ -18,6 +18,8 @@ struct Method {
 };
 
 inline constexpr Index kBlockRows = 48 * matrix::kRows;  // The most that a block may have.
+// And the most of a row of weights that are read in place.
+inline constexpr Index kLongRowBytes = 16 << 10;
 // A tile sums up to this many words before it adds them to the block. That bounds the rounding
 // error too.
 inline constexpr Index kPassWords = 256;

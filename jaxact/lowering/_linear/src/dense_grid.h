@@ -57,7 +57,6 @@ class Grid {
   Index parts, tasks;
 
  private:
-  static constexpr Index kLongRowBytes = 16 << 10;
   // Terms are cut at multiples of this, which whole vectors and bands divide.
   static constexpr Index kTerms = 64;
 

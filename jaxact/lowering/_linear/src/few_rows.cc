@@ -5,7 +5,22 @@ namespace {
 
 using namespace matrix;
 
-constexpr int kTallest = kVectors == 4 ? 4 : 3;
+// The rows of the largest tile. Its sums must leave registers for widening the weights.
+template <Type T>
+constexpr int kTallest = kVectors < 4      ? 3
+                         : bits_of(T) == 4 ? 4
+                                           : 6;
+
+// Covers the rows with tiles: `f(rows, first)`.
+template <Type T, class F>
+JAXACT_INLINE inline void for_each_tile_of(Index rows, F f) {
+  if constexpr (kTallest<T> > 4) {
+    for_each_tile<kTallest<T>, 4, 2, 1>(rows, f);
+  } else {
+    for_each_tile<kTallest<T>, 2, 1>(rows, f);
+  }
+}
+
 // With weights stored as (out, in), a tile has this many columns.
 constexpr int kDots = 4;
 
@@ -22,7 +37,8 @@ struct Numbers {
 // Each tile of rows takes one step for so many weights.
 template <Type T>
 Stream stream_for(const FewRows& p, const Patch& next) {
-  const Index tiles = p.rows / kTallest + p.rows % kTallest / 2 + p.rows % kTallest % 2;
+  Index tiles = 0;
+  for_each_tile_of<T>(p.rows, [&](auto, Index) { ++tiles; });
   const Index steps = p.patch.lines.size() * p.patch.terms.size() / kStepWeights * tiles;
   return {p.weights, next, steps, 1, bytes_of(T, kStepWeights)};
 }
@@ -42,7 +58,7 @@ JAXACT_INLINE inline void tile_of_rows(const FewRows& p, Index row, Index column
     if constexpr (kInTurns) take_turns(zero);
   }
   for (const float* end = x + terms.size(); x != end; ++x, weights += pitch) {
-    if (stream) stream->step<bytes_of(T, kStepWeights), true>();
+    if (stream) stream->step<bytes_of(T, kStepWeights), bits_of(T) <= 8>();
     Lanes in_turns[4];
     if constexpr (kInTurns) widen_in_turns<T>(weights, in_turns);
     unroll<V>([&](int v) JAXACT_INLINE {
@@ -91,9 +107,9 @@ void multiply_rows(const FewRows& p, const Patch& next) {
   auto multiply = [&](Range terms, auto numbers_at) JAXACT_INLINE {
     for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kStepWeights) {
       const Numbers numbers = numbers_at(c);
-      for_each_tile<kTallest, 2, 1>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
+      for_each_tile_of<T>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
         // With few registers, the tallest tile takes its columns in two halves.
-        constexpr int R = decltype(rows)::value, V = R < kTallest ? 4 : kVectors;
+        constexpr int R = decltype(rows)::value, V = R < 3 ? 4 : kVectors;
         tile_of_rows<T, S, R, V>(p, r, c, terms, numbers, &stream);
         if constexpr (V < 4) {
           constexpr Index kHalf = S != kPlain ? V * kLanes : 0;
@@ -148,7 +164,7 @@ JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column
   Lanes sums[R][kDots] = {}, scale[kDots] = {}, zero[kDots] = {};
   auto add_until = [&](const float* end) JAXACT_INLINE {
     for (; x != end; x += kLanes, weights += bytes_of(T, kLanes)) {
-      stream.step<bytes_of(T, kStepWeights), true>();
+      stream.step<bytes_of(T, kStepWeights), bits_of(T) <= 8>();
       unroll<kDots>([&](int c) JAXACT_INLINE {
         Lanes w = widen<T>(weights + c * pitch);
         if constexpr (S == kShiftedAndScaled) w -= zero[c];
@@ -194,7 +210,7 @@ void multiply_dots(const FewRows& p, const Patch& next) {
       fetch_ahead(p.scales->scale, c);
       fetch_ahead(p.scales->zero, c);
     }
-    for_each_tile<kTallest, 2, 1>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
+    for_each_tile_of<T>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
       tile_of_dots<T, S, decltype(rows)::value>(p, r, c, stream);
     });
   }

@@ -24,6 +24,9 @@ static_assert(kLanes <= kMostLanes);
 inline constexpr Index kCacheLineBytes = 64;
 inline constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
 
+// Rows of floats of this pitch hold whole vectors, and spread over all sets of the cache.
+inline Index pitch_for(Index width) { return round_up(width, kMostLanes) | kLineFloats; }
+
 // What the caches hold: a core's own two, and the shared one. These are sizes that today's CPUs
 // reach, and not this CPU's. They set the order of sums, which is to be the same on any machine.
 inline constexpr Index kFloatsPerKiB = 1024 / sizeof(float);

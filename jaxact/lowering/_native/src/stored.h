@@ -47,10 +47,14 @@ class Stream {
   // `Bytes` is the constructor's `most`.
   template <int Bytes, bool IntoL1 = false>
   JAXACT_INLINE void step() {
-    unroll<(Bytes - 1) / kCacheLineBytes + 1>([&](int line) JAXACT_INLINE {
+    auto fetch = [&](int line) JAXACT_INLINE {
       const void* address = reinterpret_cast<const void*>(next_ + line * kCacheLineBytes);
       __builtin_prefetch(address, 0, IntoL1 ? 3 : 2);
-    });
+    };
+    fetch(0);
+    if (Bytes > kCacheLineBytes && pace_ > kCacheLineBytes) {
+      unroll<(Bytes - 1) / kCacheLineBytes>([&](int i) JAXACT_INLINE { fetch(i + 1); });
+    }
     next_ += pace_;
     if (__builtin_expect(next_ >= end_, 0)) next_ = (end_ += pitch_) - length_;
   }

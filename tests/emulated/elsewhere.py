@@ -1,0 +1,40 @@
+"""Sends each kernel's call to a build of run_kernel.cc, while JAX stays in this process."""
+
+import io
+import subprocess
+
+import jax
+import numpy as np
+
+from jaxact.lowering._native import call, library
+
+
+def as_stored(array):
+    """NumPy gives a 4-bit integer a byte, and XLA half of one."""
+    data = np.frombuffer(np.asarray(array).tobytes(), np.uint8)
+    return (data[::2] & 15 | data[1::2] << 4 if "int4" in array.dtype.name else data).tobytes()
+
+
+def send_calls_to(command, on_call):
+    """`on_call` gets the kernel's name, and what the command wrote to stderr."""
+
+    def elsewhere(kernel, operands, results, attributes):
+        names, words = library.Encoded.of(attributes)
+
+        def run(*arrays):
+            process = subprocess.run(
+                [*command, kernel.name, names, *map(str, words)],
+                input=b"".join(map(as_stored, arrays)),
+                capture_output=True,
+            )
+            assert process.returncode == 0, process.stderr.decode()
+            on_call(kernel.name, process.stderr.decode())
+            output = io.BytesIO(process.stdout)
+            return [
+                np.frombuffer(output.read(y.size * y.dtype.itemsize), y.dtype).reshape(y.shape)
+                for y in results
+            ]
+
+        return jax.pure_callback(run, list(results), *operands)
+
+    call._call = elsewhere
