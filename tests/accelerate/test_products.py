@@ -193,7 +193,7 @@ def test_qwix(name):
     qwix = pytest.importorskip("qwix", exc_type=ImportError, reason="It needs NNX on this JAX.")
     rule, call = QWIX[name]
     provider = qwix.PtqProvider([qwix.QuantizationRule(**rule)])
-    model = qwix.quantize_model(nn.Dense(OUT, use_bias=False), provider)
+    model = qwix.quantize_model(nn.Sequential([jnp.tanh, nn.Dense(OUT)]), provider)
     variables = jax.jit(model.init)(jax.random.key(0), X)
     (found,) = narrow_calls(accelerate(model.apply), variables, X)
     assert found.removesuffix(" bias") == call

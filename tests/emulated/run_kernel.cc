@@ -21,11 +21,11 @@ size_t bytes_of(Plan::Buffer buffer) { return jaxact::bytes_of(buffer.type, buff
 // It lasts as long as the process.
 char* allocate(size_t bytes) { return new (std::align_val_t(kCacheLineBytes)) char[bytes]; }
 
-// The best of three runs on one thread.
+// The best of five runs on one thread.
 void time_tasks(const Plan& plan, const Memory& memory) {
   std::vector<std::vector<double>> best;
   for (const Plan::Stage& stage : plan.stages) best.emplace_back(stage.tasks, 1e9);
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < 5; ++round) {
     for (size_t s = 0; s < best.size(); ++s) {
       const Plan::Stage& stage = plan.stages[s];
       for (Index i = 0; i < stage.tasks; ++i) {

@@ -70,7 +70,6 @@ def _multiply(
         scale=epilogue.scale is not None,
         shift=epilogue.shift is not None,
         result_type=matrix_types.TYPES.index(result.dtype),
-        threads=machine.current().cores,
         **(inside or kernel_attributes()),
     )
     return y if inside or activation is None else activation(y).astype(dtype)

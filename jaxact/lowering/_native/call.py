@@ -96,6 +96,8 @@ def _mappable(
     `mapped` says which operands already have a leading axis of examples, as the results then do.
     """
 
+    attributes = {**attributes, "threads": machine.current().cores}
+
     @custom_vmap
     def call(*operands: Array) -> list[Array]:
         if not mapped:

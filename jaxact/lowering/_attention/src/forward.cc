@@ -116,12 +116,17 @@ void plan_attention(Attributes& attributes, Plan& plan) {
   const auto scratch = plan.worker_scratch<float>(Block::floats(p) + Tile::kFloats +
                                                   product({chunks.panels, kSide, per_row}));
   const Index items = chunks.units * chunks.per_unit;
-  plan.add_stage(task_count(items, work_of(p)), [=](const Task& task) {
+  const Index tasks = task_count(items, work_of(p));
+  // Under a causal mask the last rows take longest, so they go first: those of all units if many
+  // threads need that, or else those of each, whose keys then stay in the cache.
+  const bool by_chunk = plan.has_many_threads() && tasks == items;
+  plan.add_stage(tasks, [=](const Task& task) {
     const Range own = task.share(items);
     for (Index item = own.start; item < own.stop; ++item) {
-      // Under a causal mask the last rows take longest, so they go first.
-      const Range rows = chunks.rows_of(chunks.per_unit - 1 - item % chunks.per_unit);
-      run_chunk(p, task, outputs, item / chunks.per_unit, rows, {task[scratch]});
+      const Index unit = by_chunk ? item % chunks.units : item / chunks.per_unit;
+      const Index chunk = by_chunk ? item / chunks.units : item % chunks.per_unit;
+      run_chunk(p, task, outputs, unit, chunks.rows_of(chunks.per_unit - 1 - chunk),
+                {task[scratch]});
     }
   });
 }

@@ -241,7 +241,8 @@ void pack_then_compute(SharedConvolution conv, Index tasks, SharedScratch<float>
   auto panel_at = [=](const Task& task, Index i) {
     return task[packed] + conv->layer.panels[i].start * conv->layer.depth;
   };
-  plan.add_stage(task_count(conv->panels, l.weights), [=](const Task& task) {
+  const Index urgency = plan.has_many_threads() ? 4 : 1;  // All of them wait for this.
+  plan.add_stage(task_count(conv->panels, urgency * l.weights), [=](const Task& task) {
     const Range panels = task.share(conv->panels);
     for (Index i = panels.start; i < panels.stop; ++i) conv->pack(task, i, panel_at(task, i));
   });

@@ -102,10 +102,11 @@ void pack_x(const T* x, const Block& block, List<Index>& sources, float* to) {
 // A small kernel is summed in several copies, each over a share of the pixels, of at least two
 // blocks. A large one is split into patches, and has only the copies that keep its sums short.
 Index share_count(const Layer& layer, Index block_pixels, Index tasks) {
-  constexpr Index kMostCopiedWeights = Index{1} << 19;  // More cost too much to add up.
+  // More cost too much to add up.
+  const Index most_copied = std::max(Index{1} << 19, layer.work() / 192);
   const Index most = layer.windows.dst_pixels / (2 * block_pixels);
   const Index least = ceil_div(layer.windows.dst_pixels, kLongestRun * Block::kMostPixels);
-  return std::max(least, std::min({kMostCopiedWeights / layer.weights, most, tasks}));
+  return std::max(least, std::min({most_copied / layer.weights, most, tasks}));
 }
 
 template <class T>
@@ -126,7 +127,8 @@ class KernelGradient {
         blocks_(layer, kPixels),
         packs_x_(kPaired || (crowds_the_cache(layer) && layer.out >= kPanelsToPackX * kColumns)),
         prefetches_dy_(!kPaired && layer.dst_channels > 2 * kColumns),
-        patches_(make_patches()),
+        wanted_(std::max(tasks, std::min(2 * plan.threads, task_count(kMostTasks, layer.work())))),
+        patches_(make_patches(plan.has_many_threads())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         terms_(plan.worker_scratch<Terms>(Block::kMostPixels)),
         sources_(plan.worker_scratch<Index>(layer.depth)),
@@ -139,7 +141,7 @@ class KernelGradient {
   }
 
   // The number of parts into which the patches are grouped.
-  Index parts() const { return std::min<Index>(patches_.size(), ceil_div(tasks, shares)); }
+  Index parts() const { return std::min<Index>(patches_.size(), ceil_div(wanted_, shares)); }
 
   // Sets the patches of one part of `sums` to their sums over one share of the pixels.
   void accumulate(const Task& task, Index share, Index part, float* sums) const {
@@ -176,13 +178,17 @@ class KernelGradient {
   const Operand<T> x, dy;
 
  private:
-  std::vector<Rectangle> make_patches() const {
-    const Index granule = packs_x_ ? kLineFloats : layer.depth;
-    const Index slices = packs_x_ ? ceil_div(layer.depth, kSliceRows) : 1;
+  std::vector<Rectangle> make_patches(bool has_many_threads) const {
+    const Index granule = packs_x_ ? kLineFloats : kRows;
+    Index slices = packs_x_ ? ceil_div(layer.depth, kSliceRows) : 1;
     const Index panels = layer.panels.size() / layer.groups;
     // Each cut packs x again, so half as many are made where x is packed.
     const Index uncut = shares * slices * layer.groups * (packs_x_ ? 2 : 1);
-    const Index cuts = std::min(panels, ceil_div(tasks, uncut));
+    const Index cuts = std::min(panels, ceil_div(wanted_, uncut));
+    if (has_many_threads) {  // Each further slice packs dy again.
+      const Index needed = wanted_ / (shares * layer.groups * cuts);
+      slices = std::max(slices, std::min(needed, layer.depth / (2 * kLineFloats)));
+    }
     std::vector<Rectangle> patches;
     for (Index group = 0; group < layer.groups; ++group) {
       for (Index slice = 0; slice < slices; ++slice) {
@@ -257,6 +263,7 @@ class KernelGradient {
 
   const Blocks blocks_;
   const bool packs_x_, prefetches_dy_;
+  const Index wanted_;  // The tasks, or more if there are threads for them.
   const std::vector<Rectangle> patches_;
   const WorkerScratch<Tap> taps_;
   const WorkerScratch<Terms> terms_;
@@ -277,7 +284,7 @@ KernelGradientBuffers plan_sums(Attributes& attributes, Plan& plan) {
   });
   sums.add_up(shares, plan);
   // Rounding the parts up can almost double the tasks.
-  plan.most_workers = 2 * gradient->tasks - 1;
+  plan.most_workers = std::max(2 * gradient->tasks - 1, plan.threads);
   return {{gradient->x.index}, {gradient->dy.index}, result};
 }
 

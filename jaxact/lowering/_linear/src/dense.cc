@@ -164,7 +164,7 @@ class Dense {
         bias_(attributes.flag("bias"), sizes_.columns, plan),
         ending_(attributes, sizes_, plan),
         method_(choose_method()),
-        grid(sizes_, weights_.layout, method_.is_in_place, attributes.integer("threads")),
+        grid(sizes_, weights_.layout, method_.is_in_place, plan.threads),
         packed_x_(plan.worker_scratch<float>(packed_x_words(grid.most_rows(), sizes_.terms))),
         packed_panel_(plan.worker_scratch<float>(packed_panel_words(sizes_.terms))),
         sums_(plan.worker_scratch<float>(grid.parts > 1 || sums_in_result()
@@ -219,9 +219,10 @@ class Dense {
     }
   }
 
+  // Other cores wrote the parts, which makes them slow to read.
   Index adding_tasks() const {
     return task_count(sizes_.rows * ceil_div(sizes_.columns, kAddedColumns),
-                      grid.parts * sizes_.rows * sizes_.columns);
+                      4 * grid.parts * sizes_.rows * sizes_.columns);
   }
 
  private:

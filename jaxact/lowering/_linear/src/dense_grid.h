@@ -92,7 +92,11 @@ class Grid {
   }
 
   // Whether so many threads end at about the same time.
-  bool is_even(Index threads) const { return 10 * cells() >= 9 * round_up(cells(), threads); }
+  bool is_even(Index threads) const {
+    const double largest = static_cast<double>(most_rows()) * most_columns();
+    const double all = static_cast<double>(parts) * sizes_.rows * sizes_.columns;
+    return cells() >= 8 * threads || all >= 0.9 * largest * round_up(cells(), threads);
+  }
 
   // Keeps the cells about square. False if they are as small as they may be.
   bool cut_once_more() {

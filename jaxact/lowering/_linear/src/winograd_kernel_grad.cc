@@ -71,11 +71,14 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
   const auto cotangents = plan.worker_scratch<float>(kPoints * kTilePoint);
   const auto sums = plan.worker_scratch<float>(kPoints * kKernelPoint);
 
+  // The last patches may be smaller, and then fill the gaps. Otherwise a share stays in the cache.
+  const bool by_patch = plan.has_many_threads();
   plan.add_stage(tasks, [=](const Task& task) {
     const Range own = task.share(items);
     bool all_finite = true;
     for (Index item = own.start; item < own.stop; ++item) {
-      const Index share = item / patches, patch = item % patches;
+      const Index share = by_patch ? item % shares : item / patches;
+      const Index patch = by_patch ? item / shares : item % patches;
       const Range rows = channel_part(layer.in, patch / strips);
       const Range columns = channel_part(layer.out, patch % strips);
       const Range blocks = split_range(layer.blocks, shares, share);

@@ -152,6 +152,11 @@ struct Plan {
     most_workers = std::max(most_workers, tasks);
   }
 
+  // Whether the last tasks of a stage would leave many threads idle, if they were long or few.
+  bool has_many_threads() const { return threads >= 8; }
+
+  // Those that the call was compiled for. Tasks may follow this, but the order of a sum may not.
+  Index threads = 1;
   std::vector<Buffer> operands, results;
   std::vector<Stage> stages;
   Index shared_bytes = 0, worker_bytes = 0;

@@ -31,6 +31,7 @@ Plan make_plan(std::string_view name, Attributes attributes) {
   while (kernel && kernel->name != name) kernel = kernel->next;
   require(kernel, "there is no such kernel");
   Plan plan;
+  if (attributes.has("threads")) plan.threads = attributes.integer("threads", 1, 1 << 20);
   kernel->planner(attributes, plan);
   if (attributes.has("examples")) {
     const Index* mapped = attributes.integers("mapped", plan.operands.size(), 0, 1);

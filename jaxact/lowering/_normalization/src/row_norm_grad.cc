@@ -97,11 +97,11 @@ void plan_rows(const RowShape& shape, Plan& plan) {
 
   // Each task has totals of its own, so that the order of additions does not depend on the threads.
   // They are to stay small beside the data.
-  constexpr Index kLeastRowsPerTask = 8, kMostSummingTasks = 32;
-  const Index most_tasks =
-      Parameters == 0 ? shape.rows
-                      : std::min(ceil_div(shape.rows, kLeastRowsPerTask), kMostSummingTasks);
-  const Index tasks = task_count(most_tasks, 2 * shape.elements);
+  constexpr Index kLeastRowsPerTask = 8, kManyRowsPerTask = 256, kFewSummingTasks = 32;
+  const Index summing_tasks =
+      std::max(std::min(ceil_div(shape.rows, kLeastRowsPerTask), kFewSummingTasks),
+               shape.rows / kManyRowsPerTask);
+  const Index tasks = task_count(Parameters == 0 ? shape.rows : summing_tasks, 2 * shape.elements);
   const Index sums = Parameters * length, burst_rows = rows_per_burst(length);
   const Index slots = round_up(length, kMostLanes);
   const auto bursts = plan.worker_scratch<float>(Parameters * slots);
