@@ -46,6 +46,9 @@ def best_times(
                 if round_number >= rounds and all(_is_confirmed(by_round[name]) for name in due):
                     continue
             time.sleep(0.03)
+            # The first call after a pause is spared freeing the memory of a call before it.
+            for name in due[:1]:
+                contenders[name]()
             for name, seconds in _round({name: contenders[name] for name in due}, turn).items():
                 by_round[name].append(seconds)
     return {name: min(times) for name, times in by_round.items()}

@@ -172,6 +172,9 @@ def cases(rng):
         (jaxact.dense, [(rows, width), (width, outputs := channels()), (outputs,)]),
         (jaxact.dense, [(few() ** 2, depth := 700 + width), (depth, 900 + channels())]),
         (jaxact.dense, [(rng.integers(5000, 9000), width), (width, channels())]),
+        mapped(
+            rng, partial(jaxact.dense, activation="relu"), [(few() ** 2, width), (width, 70), (70,)]
+        ),
         *(narrow_dense(rng, dtype, rng.choice([few(), 11, 40])) for dtype in matrix_types.TYPES),
         transposed_blocks(rng, rng.choice(np.array([np.int8, jnp.uint4])), rng.choice([few(), 40])),
         (*convolution(rng, 1, 16 * few(), 2 * channels(), rank=2), "bfloat16_kernel"),

@@ -44,7 +44,7 @@ def compiled_step(fn, *shapes):
         (jaxact.layer_norm, [(16,)], [(64, 16)]),
         (partial(jaxact.max_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
         (partial(jaxact.avg_pool, window=(2, 2)), [(1, 8, 8, 2)], [(4, 8, 8, 16)]),
-        (jaxact.dense, [(32, 4), (4, 4)], [(400, 40), (40, 40)]),
+        (jaxact.dense, [(32, 4), (4, 4)], [(1600, 40), (40, 40)]),
     ],
 )
 def test_a_tiny_call_gets_no_kernel(fn, tiny, large):
@@ -109,7 +109,7 @@ def test_channels_first_data_is_not_transposed(fn, shapes):
 @pytest.mark.parametrize(
     "fn, shapes",
     [
-        (jaxact.dense, [(512, 32), (32, 32)]),
+        (jaxact.dense, [(512, 64), (64, 64)]),
         (jaxact.conv, [(2, 20, 20, 1), (3, 3, 1, 1)]),
         (jaxact.layer_norm, [(64, 32), (32,)]),
     ],

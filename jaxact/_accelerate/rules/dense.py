@@ -35,6 +35,8 @@ _FLOATS = (np.float32, jnp.bfloat16, np.float16)
 _LEAST_SIDE = 16
 # Data is transposed for a swap only if the weights are so many times as large.
 _FAR_LARGER = 8
+# With more rows of integers, XLA's integer instructions are faster.
+_MOST_INTEGER_ROWS = 4
 
 
 class _Axes(NamedTuple):
@@ -67,7 +69,7 @@ def product(way: Way, graph: Graph) -> Swap | None:
     weights, data = sides[side], operands[1 - side]
     is_readable = all(t in matrix_types.TYPES for t in (weights.stored_type, data.atom.aval.dtype))
     if not is_readable or y.atom.aval.dtype not in _FLOATS:
-        raise LeftToJax("a dense layer gains only on floats of up to 32 bits, and small integers")
+        raise LeftToJax("a dense layer gains only on floats of up to 32 bits, or few integer rows")
     if not is_static_and_whole(*dot.invars, y.atom):
         raise LeftToJax("a dense layer gains only on static and unsharded types")
 
@@ -81,6 +83,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
     is_outer_sum = is_plain and not (is_in_order or axes.is_transposed)
     is_outer_sum &= x.atoms == (*axes.examples, *axes.inputs, *axes.rows)
     _check_gain(axes, is_outer_sum, is_float32=kernel.source_type == np.float32 and not place)
+    if len(way) == 2 and size_of(axes.rows) > _MOST_INTEGER_ROWS:
+        return None
     if not (is_in_order or is_outer_sum) and _FAR_LARGER * size(x.source) > size(kernel.source):
         raise LeftToJax("a dense layer would have to transpose its data")
     channels = [i for i, n in enumerate(y.labels) if set(match.atoms((n,))) <= set(kernel.atoms)]
@@ -179,7 +183,7 @@ def _axes(match: Match) -> _Axes:
 
 def _check_gain(axes: _Axes, is_outer_sum: bool, *, is_float32: bool) -> None:
     examples, rows, inputs, columns = map(size_of, axes[:4])
-    if min(inputs, columns) < _LEAST_SIDE:
+    if min(inputs, columns, 2 * rows if is_outer_sum else inputs) < _LEAST_SIDE:
         raise LeftToJax("it is too small or too thin to gain as a dense layer")
     role: costs.Role = "kernel" if is_outer_sum else "data" if axes.is_transposed else "forward"
     weights = inputs * columns

@@ -18,10 +18,9 @@ from jaxact.shapes._linear import Layer
 # The product itself, or its gradient by the data or by the kernel.
 Role: TypeAlias = Literal["forward", "data", "kernel"]
 
-# Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a kernel's
-# gradient, which it transposes for, and at a convolution.
-_LEAST_PRODUCTS = {"forward": 2**19, "data": 2**19, "kernel": 2**16}
-_LEAST_CONVOLVED_PRODUCTS = 2**9
+# Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a batch
+# of products, and at a convolution.
+_LEAST_PRODUCTS, _LEAST_BATCHED_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**21, 2**18, 2**9
 # With fewer rows, the time goes to reading the weights. XLA is as fast at float32 ones that stay in
 # the L2 cache, unless it has to transpose them. It widens any others first.
 _FEW_ROWS = 32
@@ -72,7 +71,8 @@ def why_xla_keeps_up(
         is_small = examples * weights < _LEAST_NARROW_WEIGHTS
         return "so few weights are widened in no time" if is_small else None
     if role == "kernel" or rows >= _FEW_ROWS:
-        return _TINY if examples * rows * weights < _LEAST_PRODUCTS[role] else None
+        least = _LEAST_BATCHED_PRODUCTS if examples > 1 else _LEAST_PRODUCTS
+        return _TINY if examples * rows * weights < least else None
     if role == "forward":
         gains = weights >= _LEAST_WEIGHTS or (examples > 1 and rows * weights >= _LEAST_WEIGHTS)
     elif rows == 1:

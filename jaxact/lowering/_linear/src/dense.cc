@@ -106,24 +106,33 @@ class Ending {
     return task[result_] + bytes_of(type_, row * columns_ + column);
   }
 
-  // Takes the sums of a part of one row, and overwrites them.
-  void finish(const Task& task, Index row, Range columns, float* sums) const {
+  // Takes the sums of some rows and columns, and overwrites them.
+  void finish(const Task& task, Range rows, Range columns, float* sums, Index pitch) const {
     const Index count = columns.size();
     if (scale_ || shift_ || activation_.low > -kInfinity || activation_.high < kInfinity) {
-      const float *scale = scale_.in(task, columns.start), *shift = shift_.in(task, columns.start);
-      for_each_tile<kLanes, 1>(count, [&](auto lanes, Index c) JAXACT_INLINE {
-        constexpr int N = decltype(lanes)::value;
-        // Unlike 0, adding -0 changes no value.
-        const Floats<N> factor = scale ? load<N>(scale + c) : splat<N>(1.f);
-        const Floats<N> term = shift ? load<N>(shift + c) : splat<N>(-0.f);
-        store(sums + c, activation_.clamp(load<N>(sums + c) * factor + term));
-      });
+      for (Index r = 0; r < rows.size(); ++r) scale_and_clamp(task, columns, sums + r * pitch);
     }
-    activation_.finish(sums, count);
-    write(sums, count, at(task, row, columns.start));
+    // Whole rows without gaps count as one.
+    const Index joined = pitch == columns_ && count == columns_ ? rows.size() : 1;
+    for (Index r = rows.start; r < rows.stop; r += joined, sums += joined * pitch) {
+      activation_.finish(sums, joined * count);
+      write(sums, joined * count, at(task, r, columns.start));
+    }
   }
 
  private:
+  void scale_and_clamp(const Task& task, Range columns, float* sums) const {
+    const float *scale = scale_.in(task, columns.start), *shift = shift_.in(task, columns.start);
+    const Epilogue limits = activation_;
+    for_each_tile<kLanes, 4, 1>(columns.size(), [&](auto lanes, Index c) JAXACT_INLINE {
+      constexpr int N = decltype(lanes)::value;
+      // Unlike 0, adding -0 changes no value.
+      const Floats<N> factor = scale ? load<N>(scale + c) : splat<N>(1.f);
+      const Floats<N> term = shift ? load<N>(shift + c) : splat<N>(-0.f);
+      store(sums + c, limits.clamp(load<N>(sums + c) * factor + term));
+    });
+  }
+
   void write(const float* values, Index count, char* to) const {
     if (type_ == Type::kBF16) return convert(values, count, reinterpret_cast<Bf16*>(to));
     if (type_ == Type::kF32) {
@@ -176,13 +185,14 @@ class Dense {
   // Computes one cell of the grid, and finishes it unless it has only a part of the terms.
   void compute(const Task& task, Index number) const {
     const Cell cell = grid.cell(number);
+    const Index width = cell.columns.size();
     DenseBlock block{
         .rows = cell.rows,
         .columns = cell.columns,
         .terms = cell.terms,
         .bias = cell.part == 0 ? bias_.in(task, cell.columns.start) : nullptr,
         .sums = task[sums_],
-        .sums_pitch = pitch_for(cell.columns.size()),
+        .sums_pitch = width <= 2 * kMostColumns ? width : pitch_for(width),
         .packed_x = task[packed_x_],
         .packed_panel = task[packed_panel_],
     };
@@ -198,9 +208,8 @@ class Dense {
     const Scales scales{scale_.in(task), zero_.in(task), bool(zero_)};
     compute_block({x_.in(task), weights_.in(task, layer), is_scaled() ? &scales : nullptr}, method_,
                   block);
-    for (Index r = 0; grid.parts == 1 && r < cell.rows.size(); ++r) {
-      ending_.finish(task, cell.rows.start + r, cell.columns, block.sums + r * block.sums_pitch);
-    }
+    if (grid.parts == 1)
+      ending_.finish(task, cell.rows, cell.columns, block.sums, block.sums_pitch);
   }
 
   // Adds up the parts for a task's share of the outputs, and finishes those.
@@ -215,7 +224,7 @@ class Dense {
         const float* more = sums_of_part(task, part, row) + first;
         for (Index c = 0; c < columns.size(); ++c) sums[c] += more[c];
       }
-      ending_.finish(task, row, columns, sums);
+      ending_.finish(task, {row, row + 1}, columns, sums, columns.size());
     }
   }
 
