@@ -7,6 +7,7 @@ nav:
   - Guide:
       - install.md
       - accelerate.md
+      - products.md
       - conventions.md
       - lowerings.md
       - transformations.md

@@ -204,6 +204,11 @@ def inside_tracer(tracer: Any) -> object:
     return getattr(tracer, "val", None)
 
 
+def is_transposition(x: Array) -> bool:
+    """Whether it is known to be the result of one, as `w.T` is inside `jit`."""
+    return getattr(getattr(x, "parent", None), "primitive", None) is lax.transpose_p
+
+
 def is_of_trace(x: Any, trace: Any) -> bool:
     """Whether it is a tracer of that `make_jaxpr`, revived or not."""
     return isinstance(x, jax.core.Tracer) and getattr(x._trace, "frame", None) is trace.frame
@@ -261,7 +266,7 @@ def with_arguments(
     old = open_jaxpr(body)
     names = old.debug_info.with_unknown_names()
     new = old.replace(invars=list(arguments), eqns=list(equations), debug_info=names)
-    return new if old is body else ClosedJaxpr(new, body.consts)
+    return new if isinstance(body, Jaxpr) else ClosedJaxpr(new, body.consts)
 
 
 def operand_avals(equation: Any) -> list[ShapedArray]:

@@ -1,6 +1,7 @@
 """Walks a jaxpr and the jaxprs inside it, and marks what is swapped with stand-ins.
 
 Calls with their own derivative rules, and kernels such as Pallas's, are deliberately not entered.
+The one exception is the value of a quantised layer.
 """
 
 import functools

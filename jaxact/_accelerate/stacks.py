@@ -8,10 +8,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxact import _compat
@@ -62,8 +64,9 @@ def place_of(atom: Any, graph: Graph) -> Place | None:
 
 
 def with_place(operands: NarrowOperands, place: Place, read: Read) -> NarrowOperands:
-    stack = lax.stop_gradient(read(place.stack)).reshape(-1, *operands.kernel.shape)
-    return operands._replace(stack=stack, layer=jnp.clip(read(place.index), 0, len(stack) - 1))
+    stack, index = read(place.stack).reshape(-1, *operands.kernel.shape), read(place.index)
+    index = index.astype(np.int32) if index.itemsize < 4 else index
+    return operands._replace(stack=stack, layer=jnp.clip(index, 0, len(stack) - 1))
 
 
 class Entry(NamedTuple):
@@ -91,6 +94,14 @@ def entry(equation: JaxprEqn, graph: Graph) -> Entry | None:
     return Entry(body, more, (lambda run, *operands: run(*operands)) if is_call else None)
 
 
+# Unlike `stop_gradient`, it can be transposed.
+_without_tangent = jax.custom_jvp(lambda stack: stack)
+_without_tangent.defjvp(
+    lambda stacks, _: (*stacks, SymbolicZero(jax.typeof(*stacks).to_tangent_aval())),
+    symbolic_zeros=True,
+)
+
+
 def _of_scan(scan: JaxprEqn) -> Entry | None:
     params, body = scan.params, _compat.open_jaxpr(scan.params["jaxpr"])
     outer: list[Any] = [*scan.invars, *scan.outvars]
@@ -107,7 +118,7 @@ def _of_scan(scan: JaxprEqn) -> Entry | None:
 
     def call(run: Callable[..., Sequence[Array]], *operands: Array) -> Sequence[Array]:
         constants = operands[: whole - carries]
-        stacks = [lax.stop_gradient(operands[i]) for i in chosen]
+        stacks = [_without_tangent(operands[i]) for i in chosen]
 
         def step(carry: Sequence[Array], sliced: Sequence[Array]) -> Any:
             index, *layers = sliced

@@ -76,6 +76,10 @@ class NarrowOperands(NamedTuple):
     def of(cls, operands: Sequence[Any], given: Sequence[str]) -> "NarrowOperands":
         return cls(**dict(zip(("x", "kernel", *given), operands, strict=True)))
 
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None or self.zero_point is not None
+
     def given(self) -> tuple[str, ...]:
         return tuple(name for name in self._fields[2:] if getattr(self, name) is not None)
 

@@ -135,6 +135,30 @@ def test_narrow_weights_are_found(name):
     )
 
 
+def as_integers(x, weights):
+    return f32(lax.dot(x, weights, preferred_element_type=np.int32))
+
+
+U = RNG.integers(0, 256, (IN, OUT)).astype(np.uint8)
+NO_SCALES = {
+    "a floor": lambda x, u: x @ (u // 16),
+    "a product that wraps": lambda x, u: x @ (u * U[0]),
+    "a negation that wraps": lambda x, u: x @ -u,
+    "inside a product of integers": lambda x, u: as_integers((x * x).astype(np.uint8), u * 16),
+    "floats that are summed as integers": lambda x, u: as_integers(3 * x, bf16(u)),
+    "a sum that wraps": lambda x, u: as_integers(
+        jnp.tile(u[:1] | 255, 320), jnp.tile(u[:, :16] | 255, (160, 1))
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Input type is incompatible")  # Deprecated, but it still runs.
+@pytest.mark.parametrize("name", NO_SCALES)
+def test_arithmetic_on_integers_keeps_its_meaning(name):
+    fn = NO_SCALES[name]
+    assert_close(quick_jit(accelerate(fn))(X, U), quick_jit(fn)(X, U))
+
+
 def test_a_model_in_bfloat16():
     def fn(x, q, s, w):
         return bf16(x) @ (bf16(q) * bf16(s)) @ w
@@ -266,6 +290,31 @@ def test_no_layer_of_a_stack_is_copied(name, dtype):
     args = np.tile(X, 2), kernel, scale
     assert temporary_bytes(accelerate(fn), *args) < 512 * 512 / 4
     assert_same(fn, *args, tolerance=2**-7 if dtype == jnp.bfloat16 else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda w: X @ w[1], lambda w: lax.scan(lambda y, w: (y + X @ w, None), 0 * X @ Q, w)[0]]
+)
+def test_a_product_can_be_transposed_by_its_stack(fn):
+    stack, cotangent = RNG.standard_normal((3, IN, OUT), np.float32), X[:, :OUT]
+    linear = jax.linearize(fn, stack)[1]
+    assert narrow_calls(accelerate(linear), stack) == ["float32 stack layer"]
+    assert_close(*(jax.linear_transpose(f, stack)(cotangent) for f in (accelerate(linear), linear)))
+
+
+def test_a_scan_s_gradient_holds_no_second_stack():
+    stack, x = jnp.ones((8, 512, 512)), jnp.ones((2, 512))
+    loss = accelerate(lambda w: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0].sum())
+    assert temporary_bytes(jax.grad(loss), stack) < stack.nbytes / 2
+
+
+@pytest.mark.parametrize("index", [np.uint8(100), np.uint32(2**32 - 1), np.int16(-1)])
+def test_an_index_of_any_type_picks_the_same_layer(index):
+    def fn(stack, index):
+        return X[:, :OUT] @ f32(lax.dynamic_index_in_dim(stack, index, keepdims=False))
+
+    stack = RNG.integers(-8, 8, (300, OUT, OUT), np.int8)
+    assert_close(quick_jit(accelerate(fn))(stack, index), quick_jit(fn)(stack, index))
 
 
 def test_a_vmap_over_indices_picks_each_example_s_expert_in_place():

@@ -249,3 +249,9 @@ def test_the_legacy_attributes_of_a_jaxpr_are_not_used(monkeypatch):
     monkeypatch.setattr(Jaxpr, "jaxpr", property(legacy), raising=False)
     assert jaxact.explain(jaxact.accelerate(jax.grad(loss)), X)
     assert "jaxact" not in readers
+
+
+def test_a_transposition_is_known_inside_jit():
+    known = []
+    jax.make_jaxpr(lambda w: known.extend(map(_compat.is_transposition, [w.T, w, -w.T])))(X[0])
+    assert known == [True, False, False] and not _compat.is_transposition(jnp.asarray(X[0]).T)

@@ -161,6 +161,11 @@ def test_with_a_scale_the_result_has_the_type_of_x(dtype):
     np.testing.assert_array_equal(y, reference(x, kernel, wide, kernel_scale=wide))
 
 
+def test_a_weakly_typed_x_takes_the_type_of_a_float8_kernel():
+    x, kernel = jnp.broadcast_to(1.0, (2, 8)), small(8, 4, dtype=jnp.float8_e4m3fn)
+    assert jaxact.dense(x, kernel).dtype == (x @ kernel).dtype == kernel.dtype
+
+
 def test_scaled_weights_are_not_rounded_to_the_type_of_x():
     x, kernel = jnp.array([1, -1], jnp.bfloat16), np.int8([[127], [126]])
     for lowering in "native", "portable", "gpu":
@@ -248,3 +253,14 @@ def test_results_do_not_depend_on_the_number_of_threads(dtype, shape, monkeypatc
 
     for alone, shared in zip(results(1), results(48), strict=True):
         np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("dtype, blocks", [(np.float32, 0), (jnp.bfloat16, 0), (jnp.int4, 16)])
+def test_weights_that_are_stored_as_out_by_in_are_not_transposed(dtype, blocks):
+    def layer(x, weights, scale):
+        return jaxact.dense(x, weights.T, small(640), kernel_scale=scale.T if blocks else None)
+
+    x, weights, scale = small(3, 512), small(640, 512, dtype=dtype), small(640, blocks)
+    with on_cpu():
+        assert temporary_bytes(layer, x, weights, scale) < weights.size / 4
+        np.testing.assert_array_equal(quick_jit(layer)(x, weights, scale), layer(x, weights, scale))

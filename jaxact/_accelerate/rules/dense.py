@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxact import _compat
 from jaxact._accelerate import stacks
 from jaxact._accelerate.axes import Labels, size_of
-from jaxact._accelerate.graph import Graph, Way, size
+from jaxact._accelerate.graph import Graph, Way, is_float, size
 from jaxact._accelerate.matches import Match, Read, Swap, is_static_and_whole, joined, rearranged
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.patterns import Found
@@ -35,8 +35,6 @@ _FLOATS = (np.float32, jnp.bfloat16, np.float16)
 _LEAST_SIDE = 16
 # Data is transposed for a swap only if the weights are so many times as large.
 _FAR_LARGER = 8
-# With more rows of integers, XLA's integer instructions are faster.
-_MOST_INTEGER_ROWS = 4
 
 
 class _Axes(NamedTuple):
@@ -61,7 +59,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
     """A `dot_general`, with the cast after it if it is one of integers."""
     dot, y = way[0], Term.of_result(graph, way[-1])
     sums = y if len(way) == 1 else _operation(y).operands[0]
-    if len(way) > 2 or (len(way) == 2 and sums.atom.aval.dtype != np.int32):
+    of_integers = sums.atom.aval.dtype == np.int32 and not any(map(is_float, dot.invars))
+    if len(way) > 1 + of_integers:
         return None
     _, operands, reduced = _operation(sums)
     sides = list(map(stored.followed_back, operands))
@@ -83,7 +82,7 @@ def product(way: Way, graph: Graph) -> Swap | None:
     is_outer_sum = is_plain and not (is_in_order or axes.is_transposed)
     is_outer_sum &= x.atoms == (*axes.examples, *axes.inputs, *axes.rows)
     _check_gain(axes, is_outer_sum, is_float32=kernel.source_type == np.float32 and not place)
-    if len(way) == 2 and size_of(axes.rows) > _MOST_INTEGER_ROWS:
+    if len(way) == 2 and not _suits_integers(axes):
         return None
     if not (is_in_order or is_outer_sum) and _FAR_LARGER * size(x.source) > size(kernel.source):
         raise LeftToJax("a dense layer would have to transpose its data")
@@ -99,8 +98,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
 
     def run(read: Read, tail: Tail = NO_TAIL) -> Array:
         precision = read_precision("dense", dot.params["precision"])
-        shape = map(size_of, [axes.rows, axes.columns] if is_outer_sum else axes.matrix)
-        layer = Layer(Geometry(), *shape, precision=precision)
+        first, second = map(size_of, [axes.rows, axes.columns] if is_outer_sum else axes.matrix)
+        layer = Layer(Geometry(), first, second, precision=precision)
         options = ProductOptions(layer, types, tail.activation)
         rows = [(atom,) for atom in axes.rows]
         inner = [axes.inputs, axes.rows] if is_outer_sum else [*rows, axes.inputs]
@@ -179,6 +178,11 @@ def _axes(match: Match) -> _Axes:
         raise LeftToJax("a dense layer would have to transpose its weights")
     rows = tuple(atom for atom in x if atom not in kernel)
     return _Axes(examples, rows, inputs, columns, is_transposed=not after)
+
+
+def _suits_integers(axes: _Axes) -> bool:
+    """With more rows XLA's integer instructions are faster, and a longer sum might wrap round."""
+    return size_of(axes.rows) <= 4 and size_of(axes.inputs) <= 2**15
 
 
 def _check_gain(axes: _Axes, is_outer_sum: bool, *, is_float32: bool) -> None:

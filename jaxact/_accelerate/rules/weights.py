@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxact._accelerate.axes import Labels
-from jaxact._accelerate.graph import kind_of, size
+from jaxact._accelerate.graph import is_float, kind_of, size
 from jaxact._accelerate.matches import Match, Read
 from jaxact._accelerate.terms import PRODUCT, SUM, Term
 from jaxact.shapes._core.dtypes import is_float8
@@ -41,9 +41,16 @@ def followed_back(used: Term) -> Weights:
     return weights if weights.stored_type.itemsize < 4 else Weights(used)
 
 
+def _is_wide_float(atom: Any) -> bool:
+    return is_float(atom) and not is_float8(atom.aval.dtype)
+
+
 def _large_and_small(term: Term, kind: str) -> tuple[Term, Term, float] | None:
     """The two parts of a sum or a product, if one is broadcast, and that one's sign or exponent."""
-    if len(parts := term.origin().parts(kind) or []) != 2:
+    origin = term.origin()
+    # A product of integers wraps round or truncates, and arithmetic in float8 rounds too much.
+    may_open = _is_wide_float(origin.atom) or (kind == SUM and not is_float(origin.atom))
+    if not may_open or len(parts := origin.parts(kind) or []) != 2:
         return None
     (small, weight), (large, own) = sorted(parts, key=lambda part: size(part[0].origin().atom))
     is_broadcast = size(small.origin().atom) < size(large.origin().atom)
@@ -55,8 +62,7 @@ def _before_cast(term: Term) -> Term:
     origin = term.origin()
     if origin.equation is None or kind_of(origin.equation) != "convert_element_type":
         return term
-    operation, dtype = origin.operation(), origin.atom.aval.dtype
-    if operation is None or not jnp.issubdtype(dtype, jnp.floating) or is_float8(dtype):
+    if (operation := origin.operation()) is None or not _is_wide_float(origin.atom):
         return term
     (before,) = operation.operands
     return before if jnp.issubdtype(before.atom.aval.dtype, jnp.integer) else term

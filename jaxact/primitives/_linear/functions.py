@@ -2,17 +2,14 @@
 
 from typing import Literal, TypeAlias
 
-import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxact import _sparse
 from jaxact.primitives._activations.registry import read_activation
 from jaxact.primitives._core.arguments import Operand, as_array, as_arrays
-from jaxact.primitives._core.reduced import is_reduced
 from jaxact.primitives._linear import narrow, padding as padding_modes, programs
 from jaxact.primitives._linear.options import (
-    is_narrow,
     read_conv_precision,
     read_dense_types,
     read_types,
@@ -79,8 +76,8 @@ def dense(
     name = "dense"
     left = x if _sparse.is_sparse(x) else as_array(name, x)
     is_scaled = kernel_scale is not None or kernel_zero_point is not None
-    stays_sparse = _sparse.is_sparse(kernel) and not _sparse.is_sparse(x) and not is_scaled
-    right = kernel if stays_sparse else as_array(name, kernel)
+    may_be_sparse = not (is_scaled or _sparse.is_sparse(x))
+    right = kernel if _sparse.is_sparse(kernel) and may_be_sparse else as_array(name, kernel)
     (bias,) = as_arrays(name, bias)
     shapes.dense_shape(left.shape, right.shape, None if bias is None else bias.shape)
     scale = _per_block(name, "kernel_scale", kernel_scale, right.shape)
@@ -93,11 +90,7 @@ def dense(
         right = narrow.widened(operands, accumulator_type(types.operands)) if is_scaled else right
         return programs.sparse_dense(left, right, bias, types, precision, following)
     layer = Layer(Geometry(), right.shape[0], right.shape[1], precision=precision)
-    options = ProductOptions(layer, types, following)
-    # Only the plain product leaves a reduced kernel's gradient unreduced.
-    if is_scaled or (is_narrow(right.dtype, types.operands) and not is_reduced(jax.typeof(right))):
-        return programs.narrow_dense(operands, options)
-    return programs.dense(left, right, Vectors(bias), options)
+    return programs.any_dense(operands, ProductOptions(layer, types, following))
 
 
 def _per_block(name: str, argument: str, given: Operand | None, kernel: Shape) -> Array | None:

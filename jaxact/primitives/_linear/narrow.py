@@ -61,10 +61,8 @@ def _jvp(
     by_x = None
     if along.x is not None:
         # The bias's tangent joins this product before that is rounded.
-        by_x, along = (
-            bind(at._replace(x=along.x, bias=along.bias), **params),
-            along._replace(bias=None),
-        )
+        by_x = bind(at._replace(x=along.x, bias=along.bias), **params)
+        along = along._replace(bias=None)
     # The stack is only another way to the kernel, whose own tangent counts.
     others = along._replace(x=None, stack=None, layer=None)
     (by_others,) = derivatives.formula_tangents(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -47,11 +48,13 @@ def is_narrow(kernel: np.dtype, wide: np.dtype) -> bool:
 def read_dense_types(name: str, operands: NarrowOperands, preferred: DTypeLike | None) -> Types:
     """Scaled weights take x's type. So do float8 and int4 ones, which JAX promotes to no other."""
     x, kernel = (a if isinstance(a, Array) else a.data for a in (operands.x, operands.kernel))
-    if operands.scale is not None or operands.zero_point is not None:
+    if operands.is_scaled:
         for operand in operands.arrays():
             float_type(name, operand.dtype)
         return read_types(name, [jnp.zeros((), float_type(name, x.dtype))], preferred)
-    is_byte = kernel.itemsize == 1 and is_narrow(kernel.dtype, x.dtype)
+    is_byte = (
+        kernel.itemsize == 1 and is_narrow(kernel.dtype, x.dtype) and not jax.typeof(x).weak_type
+    )
     return read_types(name, [x, None if is_byte else kernel, operands.bias], preferred)
 
 

@@ -13,14 +13,16 @@ from jaxact import _compat, _sparse
 from jaxact._sparse import SparseArray
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._core.setting import is_inline
 from jaxact.primitives._activations import registry
+from jaxact.primitives._core import reduced
 from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, replicated
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._linear import narrow, operators, padding as padding_modes
-from jaxact.primitives._linear.options import Types
+from jaxact.primitives._linear.options import Types, is_narrow
 from jaxact.shapes._core import limits
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.precision import Precision
@@ -96,7 +98,7 @@ def narrow_dense(
     operands: NarrowOperands, options: ProductOptions, transposed: bool = False
 ) -> Array:
     """Either of those, for a kernel that is not promoted."""
-    is_scaled = operands.scale is not None or operands.zero_point is not None
+    is_scaled = operands.is_scaled
     layer, types, activation, _ = options if is_scaled else options.noting_half_type()
     operands = operands._replace(x=operands.x.astype(types.operands))
     return narrow.dense(
@@ -108,6 +110,22 @@ def narrow_dense(
         dtype=types.result,
         **({} if activation is None else {"activation": activation}),
     )
+
+
+def any_dense(operands: NarrowOperands, options: ProductOptions) -> Array:
+    """Whichever of those reads the kernel where it is."""
+    x, kernel, scale, zero_point, bias, *_ = operands
+    # Only the plain product leaves a reduced kernel's gradient unreduced.
+    is_reduced = reduced.is_reduced(jax.typeof(kernel))
+    # XLA would copy `w.T` for a kernel's call, but cancels two transpositions.
+    transposed = _compat.is_transposition(kernel) and not (is_reduced or is_inline())
+    if transposed:
+        kernel, scale, zero_point = jax.tree.map(jnp.transpose, (kernel, scale, zero_point))
+        layer = options.layer._replace(in_channels=kernel.shape[0], out_channels=kernel.shape[1])
+        options = options._replace(layer=layer)
+    if operands.is_scaled or (is_narrow(kernel.dtype, options.types.operands) and not is_reduced):
+        return narrow_dense(NarrowOperands(x, kernel, scale, zero_point, bias), options, transposed)
+    return (transposed_dense if transposed else dense)(x, kernel, Vectors(bias), options)
 
 
 @accepts_reduced("dense", like_data=False)

@@ -160,7 +160,7 @@ JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column
   const Range terms = p.patch.terms;
   const Index pitch = bytes_of(T, p.weights.pitch), x_pitch = p.x_pitch;
   const char* weights = p.weights.data + column * pitch + bytes_of(T, terms.start);
-  const float *x = p.x + row * x_pitch, *const last = x + terms.size();
+  const float* x = p.x + row * x_pitch;
   Lanes sums[R][kDots] = {}, scale[kDots] = {}, zero[kDots] = {};
   auto add_until = [&](const float* end) JAXACT_INLINE {
     for (; x != end; x += kLanes, weights += bytes_of(T, kLanes)) {
@@ -178,16 +178,17 @@ JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column
     Numbers at{s.scale.of_term(terms.start) + column * s.scale.column_stride,
                s.zero.of_term(terms.start) + column * s.zero.column_stride};
     const Index block = block_of(s);
-    for (Index count = block - terms.start % block; x != last; count = block) {
+    for (Index left = terms.size(), count = block - terms.start % block; left > 0;
+         left -= count, count = block) {
       unroll<kDots>([&](int c) JAXACT_INLINE {
         scale[c] = splat<kLanes>(at.scale[c * s.scale.column_stride]);
         zero[c] = splat<kLanes>(at.zero[c * s.zero.column_stride]);
       });
-      add_until(x + std::min(count, last - x));
+      add_until(x + std::min(count, left));
       at = {at.scale + s.scale.term_stride, at.zero + s.zero.term_stride};
     }
   } else {
-    add_until(last);
+    add_until(x + terms.size());
   }
   unroll<R>([&](int r) JAXACT_INLINE {
     float* to = p.sums + (row + r) * p.sums_pitch + (column - p.patch.lines.start);
