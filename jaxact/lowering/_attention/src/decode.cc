@@ -150,9 +150,12 @@ class Decode {
     Range seen{0, 0};
     for (Index i = 0; i < rows_; ++i) {
       const Row row = example.row(i / p_.heads, i % p_.heads);
-      const Range keys = overlap(row.keys, span);
+      Range keys = overlap(row.keys, span);
       if (keys.size() == 0) continue;
-      read_terms(p_, task, row, keys, scores + i * kSpan + keys.start - span.start);
+      float* own = scores + i * kSpan;
+      read_terms(p_, task, row, keys, own + keys.start - span.start);
+      // A mask hides the part of a cache that is still empty, which then need not be read.
+      while (keys.size() > 0 && own[keys.stop - 1 - span.start] == -kInfinity) --keys.stop;
       seen = hull(seen, keys);
     }
     return seen;

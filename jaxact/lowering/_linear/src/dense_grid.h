@@ -32,8 +32,8 @@ class Grid {
     parts = std::max(parts, ceil_div(sizes.terms, is_in_place ? 1 << 13 : 1 << 16));
 
     // Each task starts with cold caches, so a thread gets several only if they are long.
-    const Index shares = worthwhile_tasks(), busy = std::min(shares, threads);
-    const Index wanted = busy * std::clamp<Index>(shares / threads / 16, 1, 4);
+    const Index busy = std::min(worthwhile_tasks(), threads);
+    const Index wanted = busy * std::clamp<Index>(long_tasks() / threads, 1, 4);
     while (busy > 1 && (cells() < wanted || !is_even(busy)) && cut_once_more()) continue;
     tasks = busy == 1 ? 1 : std::min(cells(), 16 * threads);
   }
@@ -67,20 +67,24 @@ class Grid {
     return {units.start * unit, std::min(total, units.stop * unit)};
   }
 
-  // How many would each take some ten microseconds, which repays waking a thread.
-  Index worthwhile_tasks() const {
-    // Reading a byte from memory takes as long as so many multiply-adds.
-    constexpr Index kProductsPerByte = 8;
-    const double per_weight = std::max(sizes_.rows, kProductsPerByte * bits_ / 8);
+  // The work in units of 2**21 multiply-adds, if a weight takes at least `least_each` of those.
+  Index units(Index least_each) const {
+    const double per_weight = std::max(sizes_.rows, least_each);
     return std::clamp(per_weight * sizes_.terms * sizes_.columns * 0x1p-21, 1., 0x1p20);
   }
+
+  // How many would each repay waking a thread. A task's first weights come slowly in any type.
+  Index worthwhile_tasks() const { return units(32); }
+
+  // How many would each be long beside that start. A bit from memory then takes a multiply-add.
+  Index long_tasks() const { return units(bits_) / 16; }
 
   // Two or more threads each read a stretch of the weights, if the parts' sums are far smaller.
   Index band_parts() const {
     const Index least_terms = std::max(kTerms, 1024 * sizes_.rows / bits_);
-    const Index shares = std::min(worthwhile_tasks(), kMostTasks) / column_cuts_;
-    if (shares < 2 || sizes_.terms < 2 * least_terms) return 1;
-    return 2 * std::clamp<Index>(shares / 16, 1, sizes_.terms / least_terms / 2);
+    if (worthwhile_tasks() < 2 * column_cuts_ || sizes_.terms < 2 * least_terms) return 1;
+    const Index pairs = std::min(long_tasks(), kMostTasks / 16) / column_cuts_;
+    return 2 * std::clamp<Index>(pairs, 1, sizes_.terms / least_terms / 2);
   }
 
   // Only a small result with long sums, such as a small kernel's gradient, needs several parts.

@@ -9,18 +9,14 @@ namespace {
 
 struct Singles {
   static constexpr int kSums = kRows * kVectors;
-  static constexpr bool kByLane = false;
   JAXACT_INLINE static void add(Lanes& sum, Lanes a, Lanes b) { sum += a * b; }
 };
 
 // NEON has no load that is as cheap as x86's broadcast, but multiplies by one lane of a vector.
-struct SinglesByLane : Singles {
-  static constexpr bool kByLane = true;
-};
+struct SinglesByLane : Singles {};
 
 struct EmulatedPairs {
   static constexpr int kSums = 2 * kVectors;
-  static constexpr bool kByLane = false;
   JAXACT_INLINE static void add(Lanes& sum, Lanes a, Lanes b) {
     const Words x = bit_cast<Words>(a), y = bit_cast<Words>(b);
     sum += bit_cast<Lanes>(x & 0xffff0000) * bit_cast<Lanes>(y & 0xffff0000);
@@ -45,7 +41,7 @@ JAXACT_INLINE inline void add_terms(const Product& p, const Terms& terms,
   const Index step = terms.step, pitch = p.panel_pitch;
   const float* b = p.panel + terms.first * pitch;
   Index at = terms.offset, left = terms.count;
-  if constexpr (Arithmetic::kByLane) {
+  if constexpr (std::is_same_v<Arithmetic, SinglesByLane>) {
     for (; step == 1 && left >= kLanes; left -= kLanes, at += kLanes) {
       Lanes a[R];
       unroll<R>([&](int r) JAXACT_INLINE { a[r] = load<kLanes>(rows[r] + at); });
