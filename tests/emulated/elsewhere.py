@@ -27,7 +27,7 @@ def send_calls_to(command, on_call):
                 input=b"".join(map(as_stored, arrays)),
                 capture_output=True,
             )
-            assert process.returncode == 0, process.stderr.decode()
+            assert process.returncode == 0, (kernel.name, attributes, process.stderr.decode())
             on_call(kernel.name, process.stderr.decode())
             output = io.BytesIO(process.stdout)
             return [
