@@ -6,6 +6,7 @@ drops the copy if nothing reads it.
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -94,12 +95,15 @@ def entry(equation: JaxprEqn, graph: Graph) -> Entry | None:
     return Entry(body, more, (lambda run, *operands: run(*operands)) if is_call else None)
 
 
-# Unlike `stop_gradient`, it can be transposed.
-_without_tangent = jax.custom_jvp(lambda stack: stack)
-_without_tangent.defjvp(
-    lambda stacks, _: (*stacks, SymbolicZero(jax.typeof(*stacks).to_tangent_aval())),
-    symbolic_zeros=True,
-)
+@jax.custom_jvp
+def _without_tangent(stack: Array) -> Array:
+    """Unlike `stop_gradient`, it can be transposed."""
+    return stack
+
+
+@partial(_without_tangent.defjvp, symbolic_zeros=True)
+def _no_tangent(primals: Sequence[Array], _: object) -> tuple[Array, Any]:
+    return primals[0], SymbolicZero(jax.typeof(primals[0]).to_tangent_aval())
 
 
 def _of_scan(scan: JaxprEqn) -> Entry | None:
