@@ -43,7 +43,8 @@ def test_result_types(sample):
     assert _result_type(sample, *booleans) == (np.float32, False)
     if count > 1 and not statistics:
         half, rest = jnp.bfloat16, count - 1
-        promoted = half if operator.keeps_type_of_x else np.float32
+        keeps_type = operator.keeps_type_of_x or "kernel_scale" in sample.options
+        promoted = half if keeps_type else np.float32
         assert _result_type(sample, half, *[np.float32] * rest) == (promoted, False)
         assert _result_type(sample, half, *[float] * rest) == (half, False)
         assert _result_type(sample, half, *[np.int32] * rest) == (half, False)

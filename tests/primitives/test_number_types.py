@@ -82,7 +82,7 @@ def test_a_float64_algorithm_is_honoured(lowering, rows):
 
 
 def test_no_kernel_takes_another_algorithm_than_its_own():
-    x = np.ones((32, 32), np.float32)
+    x = np.ones((256, 256), np.float32)
     for name, taken in ("F32_F32_F32", True), ("BF16_BF16_F32", False), ("highest", True):
         (record,) = jaxact.explain(
             lambda x, name=name: jaxact.dense(x, x, precision=name), x, platform="cpu"

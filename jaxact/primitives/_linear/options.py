@@ -49,9 +49,10 @@ def read_dense_types(name: str, operands: NarrowOperands, preferred: DTypeLike |
     """Scaled weights take x's type. So do float8 and int4 ones, which JAX promotes to no other."""
     x, kernel = (a if isinstance(a, Array) else a.data for a in (operands.x, operands.kernel))
     if operands.is_scaled:
+        own = float_type(name, x.dtype, complex_ok=True)
         for operand in operands.arrays():
-            float_type(name, operand.dtype)
-        return read_types(name, [jnp.zeros((), float_type(name, x.dtype))], preferred)
+            float_type(name, operand.dtype, complex_ok=own.kind == "c")
+        return read_types(name, [jnp.zeros((), own)], preferred)
     is_byte = (
         kernel.itemsize == 1 and is_narrow(kernel.dtype, x.dtype) and not jax.typeof(x).weak_type
     )

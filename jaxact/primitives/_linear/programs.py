@@ -98,18 +98,18 @@ def narrow_dense(
     operands: NarrowOperands, options: ProductOptions, transposed: bool = False
 ) -> Array:
     """Either of those, for a kernel that is not promoted."""
-    is_scaled = operands.is_scaled
-    layer, types, activation, _ = options if is_scaled else options.noting_half_type()
-    operands = operands._replace(x=operands.x.astype(types.operands))
-    return narrow.dense(
-        *operands.arrays(),
+    layer, types, activation, _ = options if operands.is_scaled else options.noting_half_type()
+    y = narrow.dense(
+        *operands._replace(x=operands.x.astype(types.operands)).arrays(),
         given=operands.given(),
         transposed=transposed,
-        wide=accumulator_type(types.operands) if is_scaled else types.operands,
+        wide=accumulator_type(types.operands) if operands.is_scaled else types.operands,
         layer=layer,
         dtype=types.result,
         **({} if activation is None else {"activation": activation}),
     )
+    is_promoted = y.dtype == types.operands
+    return weak_like(y, operands.x, operands.kernel, operands.bias) if is_promoted else y
 
 
 def any_dense(operands: NarrowOperands, options: ProductOptions) -> Array:
