@@ -222,7 +222,7 @@ def _with_labels(fn, xp):
         logits, labels = (np.array(x, np.float32) if _is_nested(x) else x for x in (logits, labels))
         shape = getattr(logits, "shape", ())
         if labels is None:
-            rows = [n for i, n in enumerate(shape) if axis not in (i, i - len(shape))]
+            rows = [n for i, n in enumerate(shape) if not {i, i - len(shape)} & {*np.ravel(axis)}]
             labels = xp.ones(rows, np.int32)
         elif labels.shape == shape and not jnp.issubdtype(labels.dtype, jnp.inexact):
             labels = labels * 1.0
@@ -255,10 +255,16 @@ _LOSSES = [
             call((3, 18), (3, 18), label_smoothing=0.125),
             call((3, 4), where=np.array([True, True, False, True]), label_smoothing=0.5),
             call((3, 16), (3, 16), where=np.arange(16) % 3 > 0),
+            call((3, 17), class_weights=np.arange(17) / 4),
+            call((3, 17), class_weights=np.arange(17) / 4, label_smoothing=0.25),
+            call((3, 17), (3, 17), class_weights=np.arange(17) / 4, label_smoothing=0.25),
+            call((2, 3, 4), axis=(2, 0), where=np.arange(4) != 2, class_weights=np.eye(4, 2) + 1),
         ],
         [
             *_BAD_AXES,
             *_BAD_MASKS,
+            _REPEATED_AXIS,
+            (ShapeError, r"class_weights must have shape \(3,\)", call((4, 3), class_weights=[1])),
             (ShapeError, r"integers of shape \(4,\)", call((4, 3), labels=np.zeros((4, 1), int))),
             (ShapeError, r"probabilities of shape \(4, 3\)", call((4, 3), (4,))),
             (ValueError, "label_smoothing must be from 0 to 1", call((4, 3), label_smoothing=2)),
@@ -281,8 +287,17 @@ _ATTENTION = Operator(
         call((3, 2, 4), (5, 2, 4), (5, 2, 4), mask=np.arange(5) != 2, local_window_size=1),
         call(*_HEADS, query_seq_lengths=[3, 1], key_value_seq_lengths=[0, 4]),
         call(*_HEADS, (3, 1), scale=0.125),
+        call(*_HEADS, (3, 1), (2,), scale=0.125, is_causal=True, query_offset=[2, -1]),
     ],
     [
+        (TypeError, "query_offset must be integers", call(*_HEADS, query_offset=1.0)),
+        (ShapeError, r"query_offset has shape \(3,\)", call(*_HEADS, query_offset=[1, 2, 3])),
+        (ValueError, "soft_cap must be None or positive", call(*_HEADS, soft_cap=0)),
+        (ValueError, "soft_cap must be None or positive", call(*_HEADS, soft_cap=np.inf)),
+        (ShapeError, r"sinks has shape \(3,\)", call(*_HEADS, (5,), (3,))),
+        (ValueError, "dropout_rate must be from 0 to 1", call(*_HEADS, dropout_rate=1.5)),
+        (ValueError, "needs a dropout_key", call(*_HEADS, dropout_rate=0.5)),
+        (TypeError, "must be one key", call(*_HEADS, dropout_rate=0.5, dropout_key=0)),
         (ShapeError, r"needs the axes \(\*batch, length", call((3, 4), (5, 4), (5, 4))),
         (ShapeError, "differ only in their widths", call(*_HEADS[:2], (2, 4, 1, 4))),
         (ShapeError, "same batch axes", call((1, 3, 2, 4), *_HEADS[1:])),
@@ -304,7 +319,7 @@ _ATTENTION = Operator(
         (ValueError, "unknown precision", call(*_HEADS, precision="best")),
     ],
     typical_calls=[call((4, 1, 2, 2), (4, 3, 2, 2), (4, 3, 2, 2), scale=0.25)],
-    operands=("query", "key", "value", "bias"),
+    operands=("query", "key", "value", "bias", "sinks"),
     batched=3,
 )
 

@@ -1,32 +1,65 @@
-"""The shape rules of attention.
-
-The primitive always has seven operands. The last four broadcast against the scores, which are
-`(*batch, heads, queries, keys)`, and one of rank 0 stands for none.
-"""
+"""The shape rules of attention."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxact.shapes._core.axes import Abstract, Axis, shared_axes
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.errors import ShapeError
-from jaxact.shapes._core.operands import Shaped, check_broadcasts, expect, expect_kind
+from jaxact.shapes._core.operands import Shaped, check_broadcasts, expect_kind, expect_type
 from jaxact.shapes._core.precision import Precision
 from jaxact.shapes._core.sizes import Shape
+
+_T = TypeVar("_T", covariant=True)
+
+
+class Operands(NamedTuple, Generic[_T]):
+    """The optional ones broadcast against the scores, which are `(*batch, heads, queries, keys)`.
+
+    The result has the query's type. The key and the value may be narrower, as a cache often is.
+    """
+
+    query: _T
+    key: _T
+    value: _T
+    bias: _T | None = None
+    mask: _T | None = None
+    kept: _T | None = None  # A model's own dropout: a weight is zeroed where this is false.
+    # These have one number for each row of the scores.
+    starts: _T | None = None  # The first key that the query sees.
+    stops: _T | None = None  # The one after its last.
+    sinks: _T | None = None
+    seeds: _T | None = None  # Of the dropout at `dropout_rate`.
+
+    def optional(self) -> dict[str, _T]:
+        """Those that are there."""
+        names = (name for name in self._field_defaults if getattr(self, name) is not None)
+        return {name: getattr(self, name) for name in names}
 
 
 class AttentionOptions(NamedTuple):
     scale: float
-    # Query t sees the keys from `t - left` to `t + right`. None is no limit.
-    left: int | None
-    right: int | None
     precision: Precision
+    # Besides `starts` and `stops`, query t sees only the keys from `t - left` to `t + right`.
+    left: int | None = None
+    right: int | None = None
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
 
 
-def is_given(operand: Shaped) -> bool:
-    return len(operand.shape) > 0
+# What the forward pass saves. A row's weights are `exp(score - top) / total`.
+SAVED = ("top", "total", "wide_y")
+
+_PER_ROW = ("starts", "stops", "sinks", "seeds")
+_EXACT_TYPES = {
+    "mask": "bool",
+    "kept": "bool",
+    "starts": "int32",
+    "stops": "int32",
+    "seeds": "uint32",
+}
 
 
 def scores_shape(query: Shaped, key: Shaped) -> Shape:
@@ -51,41 +84,35 @@ def check_heads(name: str, query: Shaped, key: Shaped, value: Shaped) -> None:
     raise ShapeError(f"{name}: {problem}, got query {q}, key {k} and value {v}.")
 
 
-def attention(
-    name: str,
-    query: Abstract,
-    key: Abstract,
-    value: Abstract,
-    bias: Abstract,
-    mask: Abstract,
-    query_lengths: Abstract,
-    key_lengths: Abstract,
-    **_: object,
-) -> list[Abstract]:
-    """The result; the same before it is rounded; and each row's top and total."""
+def attention(name: str, x: Operands[Abstract], **_: object) -> list[Abstract]:
+    """The result, and what is saved."""
+    query, key, value = x.query, x.key, x.value
     check_heads(name, query, key, value)
-    expect_kind(name, np.floating, query=query, bias=bias)
-    expect(name, "key", key, key.shape, query.dtype)
-    expect(name, "value", value, value.shape, query.dtype)
-    expect_kind(name, np.bool_, mask=mask)
+    expect_kind(name, np.floating, query=query, key=key, value=value)
     scores = scores_shape(query, key)
-    check_broadcasts(name, "bias", bias.shape, scores)
-    check_broadcasts(name, "mask", mask.shape, scores)
-    for argument, lengths in (("query_lengths", query_lengths), ("key_lengths", key_lengths)):
-        expect(name, argument, lengths, lengths.shape, np.int32)
-        check_broadcasts(name, argument, lengths.shape, (*scores[:-3], 1, 1, 1))
+    for argument, operand in x.optional().items():
+        if argument in _EXACT_TYPES:
+            expect_type(name, argument, operand, _EXACT_TYPES[argument])
+        else:
+            expect_kind(name, np.floating, **{argument: operand})
+        full = (*scores[:-1], 1) if argument in _PER_ROW else scores
+        check_broadcasts(name, argument, operand.shape, full)
     batch = shared_axes(query.axes[:-3], key.axes[:-3], value.axes[:-3])
     rows, wide = (*batch, *query.axes[-3:-1]), accumulator_type(query.dtype)
     axes = (*rows, value.axes[-1])
-    return [Abstract(axes, query.dtype), Abstract(axes, wide), *[Abstract(rows, wide)] * 2]
+    return [
+        Abstract(axes, query.dtype),
+        Abstract(rows, wide),
+        Abstract(rows, wide),
+        Abstract(axes, wide),
+    ]
 
 
-def examples_and_heads(
-    query: Abstract, key: Abstract, value: Abstract, *per_score: Abstract, **_: object
-) -> Sequence[Axis]:
+def examples_and_heads(x: Operands[Abstract], **_: object) -> Sequence[Axis]:
     """The axes along which it may be split. A group of heads stays with its key's head."""
-    axes = [(*x.axes[:-3], x.axes[-2]) for x in (query, key, value)]
-    *examples, heads = shared_axes(*axes, *(x.axes[:-2] for x in per_score))
+    key, value = x.key, x.value
+    axes = [(*a.axes[:-3], a.axes[-2]) for a in (x.query, key, value)]
+    *examples, heads = shared_axes(*axes, *(a.axes[:-2] for a in x.optional().values()))
     if key.shape[-2] not in (1, heads.size):
         heads = heads._replace(
             sources=heads.sources + key.axes[-2].sources + value.axes[-2].sources

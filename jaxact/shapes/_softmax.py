@@ -1,6 +1,7 @@
 """The shape rules of softmax and what is built on it. `scale` is the inverse of a temperature."""
 
 from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,16 +50,24 @@ def is_class(labels: Shaped) -> bool:
     return jnp.issubdtype(labels.dtype, jnp.integer)
 
 
+_T = TypeVar("_T", covariant=True)
+
+
+class LossOperands(NamedTuple, Generic[_T]):
+    """Those of cross-entropy. The targets are `weights * ((1 - smoothing) * labels + a share)`."""
+
+    logits: _T
+    labels: _T
+    where: _T | None = None
+    smoothing: _T | None = None  # A scalar.
+    weights: _T | None = None  # One for each class.
+
+
 def cross_entropy(
-    name: str,
-    logits: Abstract,
-    labels: Abstract,
-    where: Abstract | None = None,
-    *,
-    axis: int,
-    **_: object,
+    name: str, x: LossOperands[Abstract], *, axis: int, **_: object
 ) -> list[Abstract]:
     """The loss, and each row's `rest`."""
+    logits, labels, where, smoothing, weights = x
     expect_kind(name, np.floating, logits=logits)
     kept, dtype = Abstract(_per_row(logits, [axis]), logits.dtype), accumulator_type(logits.dtype)
     if is_class(labels):
@@ -72,12 +81,15 @@ def cross_entropy(
     if where is not None:
         expect_kind(name, np.bool_, where=where)
         check_broadcasts(name, "where", where.shape, logits.shape)
+    if smoothing is not None:
+        expect(name, "smoothing", smoothing, (), dtype)
+    if weights is not None:
+        expect(name, "weights", weights, (logits.shape[axis],), dtype)
     return [Abstract(axes, dtype)] * 2
 
 
-def cross_entropy_rows(
-    logits: Abstract, labels: Abstract, *where: Abstract, axis: int, **_: object
-) -> Sequence[Axis]:
+def cross_entropy_rows(x: LossOperands[Abstract], *, axis: int, **_: object) -> Sequence[Axis]:
+    logits, labels, where = x.logits, x.labels, [] if x.where is None else [x.where]
     if is_class(labels):
         return shared_axes(rows(logits, *where, axes=[axis]), labels.axes)
     return rows(logits, labels, *where, axes=[axis])

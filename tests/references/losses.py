@@ -8,14 +8,23 @@ def logsumexp(x, axis=None, keepdims=False, where=True):
     return np.logaddexp.reduce(np.where(where, x, -np.inf), axis, keepdims=keepdims)
 
 
-def cross_entropy(logits, labels, axis=-1, where=True, label_smoothing=0.0, ignore_index=None):
-    present = np.moveaxis(np.broadcast_to(where, logits.shape), axis, -1)
-    logits, labels = np.moveaxis(logits, axis, -1), np.asarray(labels)
+def cross_entropy(
+    logits, labels, axis=-1, where=True, label_smoothing=0.0, class_weights=1, ignore_index=None
+):
+    axes = np.atleast_1d(axis)
+
+    def flat(x):
+        x = np.moveaxis(np.broadcast_to(x, shape), axes, range(-len(axes), 0))
+        return x.reshape(*x.shape[: -len(axes)], np.prod(x.shape[-len(axes) :]))
+
+    shape, labels = logits.shape, np.asarray(labels)
+    present, logits = flat(where), flat(logits)
     if labels.dtype.kind == "f":
-        targets, ignored = np.moveaxis(labels, axis, -1), False
+        targets, ignored = flat(labels), False
     else:
         targets, ignored = np.arange(logits.shape[-1]) == labels[..., None], labels == ignore_index
     targets = (1 - label_smoothing) * targets + label_smoothing / present.sum(-1, keepdims=True)
+    targets = targets * np.ravel(class_weights)
     log_p = special.log_softmax(np.where(present, logits, -np.inf), -1)
     return np.where(ignored, 0, -(targets * log_p).sum(-1, where=present))
 

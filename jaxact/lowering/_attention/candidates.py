@@ -2,120 +2,107 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax import Array, lax
 
 from jaxact.lowering._attention import cudnn, native, portable
-from jaxact.lowering._core.dispatch import GPU, Candidate, Declines, Formula, Target
-from jaxact.shapes._attention import AttentionOptions
-from jaxact.shapes._core.operands import Shaped
+from jaxact.lowering._attention.portable import Form, Parts
+from jaxact.lowering._core.dispatch import GPU, Candidate, Formula, of_gradient
+from jaxact.shapes._attention import SAVED, AttentionOptions, Operands
 
 # The scores of one block. A CPU holds several arrays of 16 MiB, and a GPU needs 1 GiB to stay busy.
 _MOST_SCORES = 2**22
 _MOST_SCORES_ON_GPU = 2**28
-# The arrays that the forward pass saves.
-SAVED = ("wide_y", "top", "total")
 
-Softmax = Callable[[Array], Array]
-
-
-def decomposition(softmax: Softmax) -> Callable[..., list[Array]]:
-    return partial(portable.attention, portable.Form(softmax, _MOST_SCORES, on_gpu=False))
+# `(operands, *, options) -> y`
+_Attention: TypeAlias = Callable[..., Array]
 
 
-def _large_blocks(softmax: Softmax, *operands: Array, options: AttentionOptions) -> list[Array]:
-    form = portable.Form(softmax, _MOST_SCORES_ON_GPU, on_gpu=True)
-    return portable.attention(form, *operands, options=options)
+def decomposition(parts: Parts) -> Callable[..., list[Array]]:
+    return partial(portable.attention, Form(parts, _MOST_SCORES, on_gpu=False))
 
 
-def _on_gpu(softmax: Softmax, *operands: Array, options: AttentionOptions) -> Array:
-    return _large_blocks(softmax, *operands, options=options)[0]
+def _large_blocks(parts: Parts, x: Operands[Array], *, options: AttentionOptions) -> list[Array]:
+    return portable.attention(Form(parts, _MOST_SCORES_ON_GPU, on_gpu=True), x, options=options)
 
 
-def _value_of(fn: Callable[..., Array], softmax: Softmax) -> Formula:
+def _on_gpu(parts: Parts, x: Operands[Array], *, options: AttentionOptions) -> Array:
+    return _large_blocks(parts, x, options=options)[0]
+
+
+def _value_of(fn: _Attention, parts: Parts) -> Formula:
     """No gradient on a GPU reads what is saved, so XLA drops that."""
 
-    def value(*operands: Array, save: bool, options: AttentionOptions) -> list[Array]:
-        saved = _large_blocks(softmax, *operands, options=options)[1:] if save else []
-        return [fn(*operands, options=options), *saved]
+    def value(x: Operands[Array], *, save: int, options: AttentionOptions) -> list[Array]:
+        saved = _large_blocks(parts, x, options=options)[1 : 1 + save] if save else []
+        return [fn(x, options=options), *saved]
 
     return value
 
 
 def _of_wanted(
-    fn: Callable[..., Array],
-    arrays: Sequence[Array],
-    wanted: Sequence[int],
-    options: AttentionOptions,
+    fn: _Attention, x: Operands[Array], wanted: Sequence[str], options: AttentionOptions
 ) -> tuple[Callable[..., Array], list[Array]]:
-    """`fn` as a function of the wanted operands, and those. `arrays` end in the saved ones."""
-    operands = dict(enumerate(arrays[: -len(SAVED)]))
+    """`fn` as a function of the wanted operands, and those."""
 
     def of_wanted(*moving: Array) -> Array:
-        return fn(*(operands | dict(zip(wanted, moving, strict=True))).values(), options=options)
+        return fn(x._replace(**dict(zip(wanted, moving, strict=True))), options=options)
 
-    return of_wanted, [operands[i] for i in wanted]
+    return of_wanted, [getattr(x, name) for name in wanted]
 
 
-def _tangent_of(fn: Callable[..., Array]) -> Formula:
-    def tangent(*arrays: Array, wanted: Sequence[int], options: AttentionOptions) -> list[Array]:
-        of_wanted, point = _of_wanted(fn, arrays[len(wanted) :], wanted, options)
-        return [jax.jvp(of_wanted, point, list(arrays[: len(wanted)]))[1]]
+def _tangent_of(fn: _Attention) -> Formula:
+    def tangent(*arguments: Any, wanted: Sequence[str], options: AttentionOptions) -> list[Array]:
+        *tangents, x = arguments[: -len(SAVED)]
+        return [jax.jvp(*_of_wanted(fn, x, wanted, options), tangents)[1]]
 
     return tangent
 
 
-def _gradient_of(fn: Callable[..., Array]) -> Formula:
+def _gradient_of(fn: _Attention) -> Formula:
     def gradient(
-        dy: Array, *arrays: Array, wanted: Sequence[int], options: AttentionOptions
+        dy: Array, x: Operands[Array], *_: Array, wanted: Sequence[str], options: AttentionOptions
     ) -> list[Array]:
-        of_wanted, point = _of_wanted(fn, arrays, wanted, options)
+        of_wanted, point = _of_wanted(fn, x, wanted, options)
         return list(jax.vjp(of_wanted, *point)[1](dy))
 
     return gradient
 
 
-def _cudnn(otherwise: Callable[..., Array], *operands: Array, options: AttentionOptions) -> Array:
-    branches = (partial(fn, *operands, options=options) for fn in (cudnn.attention, otherwise))
-    return lax.cond(cudnn.are_finite(operands[:3]), *branches)
+def _cudnn(otherwise: _Attention, x: Operands[Array], *, options: AttentionOptions) -> Array:
+    branches = (partial(fn, x, options=options) for fn in (cudnn.attention, otherwise))
+    return lax.cond(cudnn.are_finite(x), *branches)
 
 
 def _cudnn_gradient(
-    otherwise: Callable[..., Array], dy: Array, *arrays: Array, **params: Any
+    otherwise: _Attention, dy: Array, x: Operands[Array], *_: Array, **params: Any
 ) -> list[Array]:
     gradients = map(_gradient_of, (cudnn.attention, otherwise))
-    branches = (partial(fn, dy, *arrays, **params) for fn in gradients)
-    return lax.cond(cudnn.are_finite(arrays[:3]), *branches)
+    branches = (partial(fn, dy, x, **params) for fn in gradients)
+    return lax.cond(cudnn.are_finite(x), *branches)
 
 
-def _about_gradient(question: Declines) -> Declines:
-    def ask(target: Target, dy: Shaped, *arrays: Shaped, **params: Any) -> str | None:
-        return question(target, *arrays[: -len(SAVED)], **params)
-
-    return ask
-
-
-def value(softmax: Softmax) -> list[Candidate]:
-    large = partial(_on_gpu, softmax)
-    fused = _value_of(partial(_cudnn, large), softmax)
+def value(parts: Parts) -> list[Candidate]:
+    large = partial(_on_gpu, parts)
+    fused = _value_of(partial(_cudnn, large), parts)
     return [
         native.DECODE,
         native.VALUE,
         Candidate("cudnn", fused, ("cuda",), cudnn.declines, cudnn.loses),
-        Candidate("large_blocks", _value_of(large, softmax), GPU, composite=True),
+        Candidate("large_blocks", _value_of(large, parts), GPU, composite=True),
     ]
 
 
-def tangent(softmax: Softmax) -> list[Candidate]:
-    return [Candidate("large_blocks", _tangent_of(partial(_on_gpu, softmax)), GPU, composite=True)]
+def tangent(parts: Parts) -> list[Candidate]:
+    return [Candidate("large_blocks", _tangent_of(partial(_on_gpu, parts)), GPU, composite=True)]
 
 
-def gradient(softmax: Softmax) -> list[Candidate]:
-    large = partial(_on_gpu, softmax)
+def gradient(parts: Parts) -> list[Candidate]:
+    large = partial(_on_gpu, parts)
     fused = partial(_cudnn_gradient, large)
-    declines, loses = _about_gradient(cudnn.declines), _about_gradient(cudnn.loses)
+    declines, loses = of_gradient(cudnn.declines), of_gradient(cudnn.loses)
     return [
         native.GRADIENT,
         Candidate("cudnn", fused, ("cuda",), declines, loses),

@@ -4,7 +4,6 @@ That kernel lets a masked NaN through, and gives a query with no key the mean of
 runs only if all operands turn out to be finite, and such queries are then set to zero.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -12,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxact.lowering._attention.operands import Operands, allowed_pairs, sees_a_key
+from jaxact.lowering._attention.scores import allowed_pairs, sees_a_key
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Target
-from jaxact.shapes._attention import AttentionOptions, is_given, scores_shape
+from jaxact.shapes._attention import AttentionOptions, Operands, scores_shape
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
 
@@ -28,15 +27,14 @@ _WIDEST_HEAD_BUT_ON_HOPPER = 128
 fused_kernel = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
-def _with_one_batch_axis(a: Array, x: Operands) -> Array:
+def _with_one_batch_axis(a: Array, x: Operands[Array]) -> Array:
     a = to_rank(a, x.query.ndim)
     if any(size != 1 for size in a.shape[:-3]):
         a = jnp.broadcast_to(a, (*x.query.shape[:-3], *a.shape[-3:]))
     return a.reshape(-1, *a.shape[-3:])
 
 
-def attention(*operands: Array, options: AttentionOptions) -> Array:
-    x = Operands(*operands)
+def attention(x: Operands[Array], *, options: AttentionOptions) -> Array:
     query, key, value = (_with_one_batch_axis(a, x) for a in (x.query, x.key, x.value))
     allowed = allowed_pairs(x, options)
     # The kernel applies a causal window itself. All else that rules pairs out becomes its mask.
@@ -59,9 +57,9 @@ def attention(*operands: Array, options: AttentionOptions) -> Array:
     return y if others is None or allowed is None else jnp.where(sees_a_key(allowed), y, 0)
 
 
-def are_finite(heads: Sequence[Array]) -> Array:
+def are_finite(x: Operands[Array]) -> Array:
     """Whether the kernel may run on these queries, keys and values."""
-    return jnp.stack([jnp.isfinite(x).all() for x in heads]).all()
+    return jnp.stack([jnp.isfinite(a).all() for a in (x.query, x.key, x.value)]).all()
 
 
 def _generations() -> set[int]:
@@ -71,15 +69,17 @@ def _generations() -> set[int]:
 
 
 def declines(
-    target: Target, *operands: Shaped, options: AttentionOptions, **_: object
+    target: Target, x: Operands[Shaped], *, options: AttentionOptions, **_: object
 ) -> str | None:
-    query, key, value, bias = operands[:4]
+    query, key, value = x.query, x.key, x.value
     if query.dtype not in (np.float16, jnp.bfloat16):
         return "cuDNN's attention takes half precision only"
     if options.precision != lax.Precision.DEFAULT:
         return "cuDNN rounds the weights to half precision"
-    if is_given(bias):
+    if x.bias is not None:
         return "cuDNN rounds a bias to half precision"
+    if options.soft_cap is not None or x.optional().keys() & {"sinks", "seeds", "kept"}:
+        return "JAX gives cuDNN no soft cap or sinks, and its dropout would be another"
     if key.shape != value.shape:
         return "JAX gives cuDNN only values as wide as the keys"
     if target.exported or target.partitioned or target.examples > 1:
@@ -91,19 +91,22 @@ def declines(
         return "cuDNN's attention needs an Ampere card or a later one"
     if query.shape[-1] > _WIDEST_HEAD_BUT_ON_HOPPER and generations != {_HOPPER}:
         return "only on Hopper does every cuDNN have gradients for such wide heads"
-    structs = [ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
 
-    def pullback(*arrays: Array) -> object:
-        y, back = jax.vjp(lambda *x: attention(*x, *arrays[3:], options=options), *arrays[:3])
+    def pullback(x: Operands[Array]) -> object:
+        def of_heads(query: Array, key: Array, value: Array) -> Array:
+            return attention(x._replace(query=query, key=key, value=value), options=options)
+
+        y, back = jax.vjp(of_heads, x.query, x.key, x.value)
         return back(y)
 
+    structs = (None if a is None else ShapeDtypeStruct(a.shape, a.dtype) for a in x)
     try:
-        jax.eval_shape(pullback, *structs)
+        jax.eval_shape(pullback, Operands(*structs))
     except (RuntimeError, ValueError) as error:
         return f"JAX does not offer cuDNN for this call: {error}"
     return None
 
 
-def loses(target: Target, query: Shaped, key: Shaped, *_: Shaped, **__: object) -> str | None:
-    few = np.prod(scores_shape(query, key)) < _LEAST_SCORES
+def loses(target: Target, x: Operands[Shaped], **_: object) -> str | None:
+    few = np.prod(scores_shape(x.query, x.key)) < _LEAST_SCORES
     return "so few scores do not repay testing the operands" if few else None

@@ -16,10 +16,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxact import _compat
-from jaxact.lowering._attention.operands import Operands, allowed_pairs, sees_a_key
-from jaxact.lowering._core.arrays import to_rank, widen
+from jaxact.lowering._attention.scores import (
+    after_dropout,
+    allowed_pairs,
+    sees_a_key,
+    with_one_rank,
+    with_sinks,
+)
+from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._softmax.portable import shift
-from jaxact.shapes._attention import AttentionOptions, is_given, scores_shape
+from jaxact.shapes._attention import AttentionOptions, Operands, scores_shape
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.sizes import is_static
 
@@ -33,19 +39,27 @@ _MEANS = "...kgts,...skh->...tkgh"
 _Product: TypeAlias = Callable[[str, Array, Array], Array]
 
 
+class Parts(NamedTuple):
+    """The operators that attention is made of, with jaxact's conventions and derivatives."""
+
+    softmax: Callable[[Array], Array]  # Along the last axis.
+    tanh: Callable[[Array], Array]
+
+
 class Form(NamedTuple):
-    softmax: Callable[[Array], Array]  # Along the last axis, with jaxact's conventions.
+    parts: Parts
     most_scores: int  # In one block.
     on_gpu: bool  # Where products take half precision as it is, unless `precision` asks for more.
 
 
-def attention(form: Form, *operands: Array, options: AttentionOptions) -> list[Array]:
+def attention(form: Form, x: Operands[Array], *, options: AttentionOptions) -> list[Array]:
     """The results of the shape rule."""
-    x = Operands(*operands)
-    dtype = x.query.dtype
-    if not form.on_gpu or options.precision != lax.Precision.DEFAULT:
-        x = x._replace(query=widen(x.query), key=widen(x.key), value=widen(x.value))
-    x = x._replace(bias=x.bias.astype(accumulator_type(dtype)))
+    dtype, wide = x.query.dtype, accumulator_type(x.query.dtype)
+    own = dtype if form.on_gpu and options.precision == lax.Precision.DEFAULT else wide
+    x = with_one_rank(x)._replace(
+        query=x.query.astype(own), key=x.key.astype(own), value=x.value.astype(own)
+    )
+    x = x if x.bias is None else x._replace(bias=x.bias.astype(wide))
     *leading, queries, keys = scores_shape(x.query, x.key)
     per_query = math.prod(size for size in (*leading, keys) if is_static(size))
     size = max(form.most_scores // max(per_query, 1), _LEAST_QUERIES)
@@ -53,11 +67,11 @@ def attention(form: Form, *operands: Array, options: AttentionOptions) -> list[A
         y, top, total = _in_blocks(partial(_block, form, options), x, size)
     else:
         y, top, total = _block(form, options, x, 0)
-    return [y.astype(dtype), y, top, total]
+    return [y.astype(dtype), top, total, y]
 
 
 def _in_blocks(
-    block: Callable[[Operands, Array], list[Array]], x: Operands, size: int
+    block: Callable[[Operands[Array], Array], list[Array]], x: Operands[Array], size: int
 ) -> list[Array]:
     """The backward pass computes each block again, and so holds one block's scores at a time."""
     queries, axis = x.query.shape[-3], x.query.ndim - 3
@@ -75,8 +89,8 @@ def _in_blocks(
         )
 
     parts = {"query": split(x.query, axis)}
-    for name, a in (("bias", x.bias), ("mask", x.mask)):
-        if is_given(a) and a.shape[-2] != 1:
+    for name, a in x.optional().items():
+        if a.shape[-2] != 1:
             parts[name] = split(a, a.ndim - 2)
 
     @partial(jax.checkpoint, prevent_cse=False)
@@ -87,7 +101,7 @@ def _in_blocks(
 
 
 def _block(
-    form: Form, options: AttentionOptions, x: Operands, first_query: Array | int
+    form: Form, options: AttentionOptions, x: Operands[Array], first_query: Array | int
 ) -> list[Array]:
     allowed = allowed_pairs(x, options, first_query)
     *batch, heads, queries, keys = shape = scores_shape(x.query, x.key)
@@ -100,13 +114,20 @@ def _block(
     else:
         scores = _maskable_scores(product, query, x.key)
     scores = scores.reshape(shape) * options.scale
-    if is_given(x.bias):
-        scores += to_rank(x.bias, scores.ndim)
+    if options.soft_cap is not None:
+        if allowed is not None:  # The slope at a hidden NaN would be NaN.
+            scores = jnp.where(allowed, scores, 0)
+        scores = options.soft_cap * form.parts.tanh(scores / options.soft_cap)
+    if x.bias is not None:
+        scores += x.bias
     if allowed is not None:
         scores = jnp.where(allowed, scores, -np.inf)
 
-    weights = form.softmax(scores).reshape(*batch, *groups, queries, keys)
-    means = _means if allowed is None else _maskable_means
+    scores = with_sinks(scores, x.sinks)
+    weights = after_dropout(form.parts.softmax(scores)[..., :keys], x, options)
+    weights = weights.reshape(*batch, *groups, queries, keys)
+    hides_values = not (allowed is None and x.kept is None and x.seeds is None)
+    means = _maskable_means if hides_values else _means
     y = means(product, weights, x.value).reshape(*x.query.shape[:-1], x.value.shape[-1])
     if allowed is not None:  # For a cotangent that is not finite.
         y = jnp.where(sees_a_key(allowed), y, 0)

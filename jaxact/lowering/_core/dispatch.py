@@ -45,6 +45,11 @@ def first_reason(*questions: Declines) -> Declines:
     return answer
 
 
+def of_gradient(question: Declines) -> Declines:
+    """Asks a question about a fused operator's one operand, or record of them, of its gradient."""
+    return lambda target, dy, x, *saved, **params: question(target, x, **params)
+
+
 class Candidate(NamedTuple):
     """One way to compute a primitive.
 

@@ -35,7 +35,7 @@ def _value(
     *parameters: Array,
     axes: Sequence[int],
     centered: bool,
-    save: bool,
+    save: int,
     **_: object,
 ) -> list[Array]:
     (data,) = in_kernel_type(x)
@@ -46,7 +46,7 @@ def _value(
         [ShapeDtypeStruct(x.shape, data.dtype), *saved],
         **row_attributes(x.shape, axes),
         centered=centered,
-        save=save,
+        save=bool(save),
         bfloat16=is_bfloat16(data),
     )
     return [y.astype(x.dtype), *coefficients]

@@ -67,7 +67,7 @@ def _row_norm(
 
 
 def _declines(
-    target: Target, x: Shaped, *_: Shaped, axes: Sequence[int], save: bool, **__: object
+    target: Target, x: Shaped, *_: Shaped, axes: Sequence[int], save: int, **__: object
 ) -> str | None:
     return "it saves nothing for a gradient" if save else why_no_chain(x.shape, axes)
 

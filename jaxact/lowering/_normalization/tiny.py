@@ -68,7 +68,7 @@ def _row_norm(
     *,
     axes: Sequence[int],
     centered: bool,
-    save: bool,
+    save: int,
 ) -> list[Array]:
     with jax.enable_x64(True):
         origin, shift, var = statistics = _Statistics.of(x, axes, centered)

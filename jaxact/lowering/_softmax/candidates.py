@@ -1,6 +1,6 @@
 """The ways to compute each primitive of softmax, in the order in which they are asked."""
 
-from jaxact.lowering._core.dispatch import CPU, Candidate
+from jaxact.lowering._core.dispatch import CPU, Candidate, of_gradient
 from jaxact.lowering._softmax import few_passes, losses, native, native_losses, portable, row_chain
 
 SOFTMAX = [
@@ -47,12 +47,12 @@ LOGSUMEXP_GRADIENT = [
         "jax_formula",
         losses.logsumexp_gradient_like_jax,
         CPU,
-        native_losses.of_gradient(losses.only_like_jax),
+        of_gradient(losses.only_like_jax),
     ),
     Candidate("portable", losses.logsumexp_gradient),
 ]
 CROSS_ENTROPY = [native_losses.CROSS_ENTROPY, Candidate("portable", losses.cross_entropy)]
 CROSS_ENTROPY_GRADIENT = [
     native_losses.CROSS_ENTROPY_GRADIENT,
-    Candidate("portable", losses.cross_entropy_gradient),
+    Candidate("portable", losses.cross_entropy_gradient, (), losses.only_logits_and_labels),
 ]

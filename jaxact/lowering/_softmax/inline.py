@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._softmax import losses
 from jaxact.lowering._softmax.portable import row_sum, scaled
-from jaxact.shapes._softmax import IGNORED, is_class
+from jaxact.shapes._softmax import IGNORED, LossOperands, is_class
 
 
 def _parts(x: Array, scale: Array | None, axes: Sequence[int]) -> tuple[Array, Array, Array]:
@@ -37,12 +37,11 @@ def logsumexp(x: Array, *, axes: Sequence[int]) -> Array:
     return jnp.squeeze(top + jnp.log(total), axes).astype(x.dtype)
 
 
-def cross_entropy(
-    logits: Array, labels: Array, where: Array | None = None, *, axis: int, smoothing: float
-) -> Array:
+def cross_entropy(operands: LossOperands[Array], *, axis: int) -> Array:
+    logits, labels, where, *_ = operands
     x = losses.masked(logits.astype(losses.loss_type(logits, labels)), where, -np.inf)
     if is_class(labels):
         x = jnp.where(jnp.expand_dims(labels == IGNORED, axis), 0.0, x)
-    log_p, targets = log_softmax(x, axes=(axis,)), losses.targets(x, labels, where, axis, smoothing)
+    log_p, targets = log_softmax(x, axes=(axis,)), losses.targets(x, operands, axis)
     terms = targets * jnp.where((targets == 0) & (log_p == -np.inf), 0.0, log_p)
     return losses.for_each_label(-terms.sum(axis), x, labels, axis)

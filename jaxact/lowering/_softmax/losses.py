@@ -18,7 +18,7 @@ from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift, sum_in_p
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
-from jaxact.shapes._softmax import IGNORED, is_class
+from jaxact.shapes._softmax import IGNORED, LossOperands, is_class
 
 _FEW_VALUES = 32
 
@@ -32,7 +32,7 @@ def _rest(shifted: Array, axes: Sequence[int]) -> Array:
     return ties - 1 + rest
 
 
-def logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+def logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
     top = _top(x, axes)
     rest = _rest(shift(widen(x), top), axes)
     results = (top + jnp.log1p(rest)).astype(x.dtype), rest
@@ -44,7 +44,7 @@ def _finite_top(x: Array, axes: Sequence[int]) -> Array:
     return jnp.where(jnp.isfinite(top), top, 0)
 
 
-def logsumexp_like_jax(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+def logsumexp_like_jax(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
     """With one sum in place of two. A result near 0 is then only as accurate as JAX's."""
     top = _finite_top(x, axes)
     total = jnp.exp(x - top).sum(axes)
@@ -89,18 +89,31 @@ def names_a_class(labels: Array, x: Array, axis: int) -> Array:
     return (labels >= 0) & (labels < jnp.asarray(x.shape[axis], labels.dtype))
 
 
-def targets(x: Array, labels: Array, where: Array | None, axis: int, smoothing: float) -> Array:
+def _smoothed(x: Array, operands: LossOperands[Array], axis: int) -> Array:
     """The probability that each class should have, in x's type. It is never stored."""
+    _, labels, where, smoothing, _ = operands
     if is_class(labels):
         classes = lax.broadcasted_iota(labels.dtype, x.shape, x.ndim + axis)
         given = (classes == jnp.expand_dims(labels, axis)).astype(x.dtype)
     else:
         given = masked(labels.astype(x.dtype), where, 0)
-    if smoothing == 0:
+    if smoothing is None:
         return given
     present = masked(jnp.ones_like(x), where, 0)
     count = jnp.asarray(x.shape[axis], x.dtype) if where is None else row_sum(present, [axis])
     return (1 - smoothing) * given + present * (smoothing / jnp.maximum(count, 1))
+
+
+def _weighted(x: Array, weights: Array | None, axis: int) -> Array:
+    return x if weights is None else x * lax.broadcast_in_dim(weights, x.shape, [x.ndim + axis])
+
+
+def targets(x: Array, operands: LossOperands[Array], axis: int) -> Array:
+    return _weighted(_smoothed(x, operands, axis), operands.weights, axis)
+
+
+def _sums_to_one(operands: LossOperands[Array]) -> bool:
+    return is_class(operands.labels) and operands.weights is None
 
 
 def for_each_label(loss: Array, x: Array, labels: Array, axis: int) -> Array:
@@ -110,22 +123,15 @@ def for_each_label(loss: Array, x: Array, labels: Array, axis: int) -> Array:
     return jnp.where(labels == IGNORED, 0, jnp.where(names_a_class(labels, x, axis), loss, np.nan))
 
 
-def cross_entropy(
-    logits: Array,
-    labels: Array,
-    where: Array | None = None,
-    *,
-    save: bool,
-    axis: int,
-    smoothing: float,
-) -> list[Array]:
+def cross_entropy(operands: LossOperands[Array], *, save: int, axis: int) -> list[Array]:
+    logits, labels, where, smoothing, _ = operands
     x = masked(logits.astype(loss_type(logits, labels)), where, -np.inf)
     top = _top(x, [axis])
     shifted = shift(x, top)
     rest = jnp.squeeze(_rest(shifted, [axis]), axis)
-    t = targets(x, labels, where, axis, smoothing)
-    weight = 1 if is_class(labels) else t.sum(axis)
-    if is_class(labels) and smoothing == 0 and x.shape[axis] != 0:
+    t = targets(x, operands, axis)
+    weight = 1 if _sums_to_one(operands) else t.sum(axis)
+    if _sums_to_one(operands) and smoothing is None and x.shape[axis] != 0:
         places = jnp.expand_dims(labels, axis)
         picked = jnp.take_along_axis(logits, places, axis, mode="clip").astype(x.dtype)
         if where is not None:
@@ -139,22 +145,22 @@ def cross_entropy(
 
 
 def cross_entropy_gradient(
-    dy: Array, *arrays: Array, wanted: Sequence[int], axis: int, smoothing: float
+    dy: Array, operands: LossOperands[Array], rest: Array, *, wanted: Sequence[str], axis: int
 ) -> list[Array]:
-    logits, labels, *mask, rest = arrays
-    where = mask[0] if mask else None
+    logits, labels, where, smoothing, weights = operands
     dy, rest = jnp.expand_dims(dy, axis), jnp.expand_dims(rest, axis)
     x = masked(logits.astype(dy.dtype), where, -np.inf)
     shifted = shift(x, _top(x, [axis]))
     p = jnp.where(x == -np.inf, 0, jnp.exp(shifted) * (1 / (1 + rest)))
-    t = targets(x, labels, where, axis, smoothing)
+    t = targets(x, operands, axis)
     if is_class(labels):
         by_row = jnp.expand_dims(labels, axis)
         t = jnp.where(names_a_class(by_row, x, axis), t, 0)
+    if _sums_to_one(operands):
         weight, others = jnp.ones_like(dy), 1 - t
-        if smoothing:  # Then `1 - t` would cancel.
-            spread = targets(x, jnp.full_like(labels, IGNORED), where, axis, smoothing)
-            others = jnp.where(t > spread, smoothing - spread, others)
+        if smoothing is not None:  # Then `1 - t` would cancel.
+            spread = targets(x, operands._replace(labels=jnp.full_like(labels, IGNORED)), axis)
+            others = jnp.where(t == spread, others, smoothing - spread)
     else:
         weight = row_sum(t, [axis])
         others = row_sum(jnp.where(p > DOMINANT, 0, t), [axis])
@@ -163,5 +169,13 @@ def cross_entropy_gradient(
     if is_class(labels):
         return [jnp.where(by_row == IGNORED, 0, dx).astype(logits.dtype)]
     surprise = jnp.where((t == 0) & (shifted == -np.inf), 0, jnp.log1p(rest) - shifted)
-    gradients = dx.astype(logits.dtype), ((1 - smoothing) * dy * surprise).astype(labels.dtype)
-    return [gradients[i] for i in wanted]
+    dlabels = _weighted(dy * surprise, weights, axis) * (1 if smoothing is None else 1 - smoothing)
+    gradients = {"logits": dx.astype(logits.dtype), "labels": dlabels.astype(labels.dtype)}
+    return [gradients[name] for name in wanted]
+
+
+def only_logits_and_labels(
+    target: Target, *_: object, wanted: Sequence[str], **__: object
+) -> str | None:
+    is_other = not {"logits", "labels"}.issuperset(wanted)
+    return "it gives no gradient for the smoothing or the weights" if is_other else None

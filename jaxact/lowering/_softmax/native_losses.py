@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._core.dispatch import Declines, Target
+from jaxact.lowering._core.dispatch import Target, of_gradient
 from jaxact.lowering._native.call import (
     call_kernel,
     is_bfloat16,
@@ -17,10 +17,10 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.lowering._softmax import native
-from jaxact.lowering._softmax.losses import masked
+from jaxact.lowering._softmax.losses import masked, targets
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import INT32_MAX
-from jaxact.shapes._softmax import NO_CLASS, is_class
+from jaxact.shapes._softmax import NO_CLASS, LossOperands, is_class
 
 _LONGEST_COLUMN = 2**12
 # From here on a kernel keeps up with the one sum of JAX's formula.
@@ -45,12 +45,12 @@ def _per_row(x: Array, axes: Sequence[int]) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(np.delete(x.shape, axes).tolist(), np.float32)
 
 
-def _logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+def _logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
     y, rest = call_kernel("logsumexp", [x], [_per_row(x, axes)] * 2, **_rows(x, min(axes)))
     return [y.astype(x.dtype), rest][: 1 + save]
 
 
-def _column_logsumexp(x: Array, *, save: bool, axes: Sequence[int], **_: object) -> list[Array]:
+def _column_logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
     slabs, results = native.slabs_of(x.shape, axes), [_per_row(x, axes)] * 2
     y, rest = call_kernel("column_logsumexp", [x], results, **slabs, bfloat16=is_bfloat16(x))
     return [y.astype(x.dtype), rest][: 1 + save]
@@ -98,62 +98,55 @@ def _logsumexp_declines(
     return _why_not_rows(x, axes)
 
 
-def _kernel_and_operands(
-    logits: Array, labels: Array, where: Array | None = None
-) -> tuple[str, list[Array]]:
-    logits = masked(logits, where, -np.inf)
+def _kernel_and_operands(operands: LossOperands[Array], axis: int) -> tuple[str, list[Array]]:
+    logits, labels, where, smoothing, weights = operands
+    logits, no_smoothing = masked(logits, where, -np.inf), jnp.zeros((), np.float32)
+    smoothing = no_smoothing if smoothing is None else smoothing
     if is_class(labels):
         # A wider label that names no class must not wrap round to one.
-        return "class_loss", [logits, jnp.clip(labels, NO_CLASS, INT32_MAX).astype(np.int32)]
-    return "probability_loss", [logits, masked(labels.astype(np.float32), where, 0)]
+        labels = jnp.clip(labels, NO_CLASS, INT32_MAX).astype(np.int32)
+        return "class_loss", [logits, labels, smoothing]
+    labels = masked(labels.astype(np.float32), where, 0)
+    if weights is not None:
+        labels, smoothing = targets(labels, operands, axis), no_smoothing
+    return "probability_loss", [logits, labels, smoothing]
 
 
-def _cross_entropy(*operands: Array, save: bool, axis: int, smoothing: float) -> list[Array]:
-    kernel, (x, labels) = _kernel_and_operands(*operands)
-    results = [_per_row(x, [axis])] * 2
-    return call_kernel(kernel, [x, labels], results, **_rows(x, axis), smoothing=smoothing)[
-        : 1 + save
-    ]
+def _cross_entropy(operands: LossOperands[Array], *, save: int, axis: int) -> list[Array]:
+    (kernel, arrays), x = _kernel_and_operands(operands, axis), operands.logits
+    return call_kernel(kernel, arrays, [_per_row(x, [axis])] * 2, **_rows(x, axis))[: 1 + save]
 
 
 def _cross_entropy_gradient(
-    dy: Array, *arrays: Array, axis: int, smoothing: float, **_: object
+    dy: Array, operands: LossOperands[Array], rest: Array, *, axis: int, **_: object
 ) -> list[Array]:
-    *operands, rest = arrays
-    kernel, (x, labels) = _kernel_and_operands(*operands)
-    (dx,) = call_kernel(
-        f"{kernel}_grad",
-        [dy, x, labels, rest],
-        [ShapeDtypeStruct(x.shape, x.dtype)],
-        **_rows(x, axis),
-        smoothing=smoothing,
-    )
-    return [masked(dx, operands[2] if len(operands) > 2 else None, 0)]
+    (kernel, arrays), x = _kernel_and_operands(operands, axis), operands.logits
+    results = [ShapeDtypeStruct(x.shape, x.dtype)]
+    (dx,) = call_kernel(f"{kernel}_grad", [dy, *arrays, rest], results, **_rows(x, axis))
+    return [masked(dx, operands.where, 0)]
 
 
 def _cross_entropy_declines(
     target: Target,
-    logits: Shaped,
-    labels: Shaped,
-    where: Shaped | None = None,
+    x: LossOperands[Shaped],
     *,
     axis: int,
-    smoothing: float,
-    wanted: Sequence[int] = (0,),
+    wanted: Sequence[str] = ("logits",),
     **_: object,
 ) -> str | None:
-    if tuple(wanted) != (0,):
-        return "the kernel gives no gradient for the labels"
-    if smoothing and where is not None:
+    if tuple(wanted) != ("logits",):
+        return "the kernel gives only the gradient for the logits"
+    if x.smoothing is not None and x.where is not None:
         return "the kernel smooths over all classes"
-    return _why_not_rows(logits, [axis]) or (
-        None if is_class(labels) else unsupported_type(labels.dtype)
+    if is_class(x.labels) and x.weights is not None:
+        return "the kernel smooths over all classes alike"
+    return _why_not_rows(x.logits, [axis]) or (
+        None if is_class(x.labels) else unsupported_type(x.labels.dtype)
     )
 
 
-def of_gradient(question: Declines) -> Declines:
-    """Asks about a gradient's operands, without the cotangent before and `rest` after them."""
-    return lambda target, _, *arrays, **params: question(target, *arrays[:-1], **params)
+def _cross_entropy_loses(target: Target, x: LossOperands[Shaped], **_: object) -> str | None:
+    return is_tiny(target, x.logits)
 
 
 COLUMN_LOGSUMEXP = native_candidate(
@@ -172,10 +165,12 @@ LOGSUMEXP_GRADIENT = native_candidate(
     of_gradient(_logsumexp_declines),
     of_gradient(_logsumexp_loses),
 )
-CROSS_ENTROPY = native_candidate("row_kernel", _cross_entropy, _cross_entropy_declines, is_tiny)
+CROSS_ENTROPY = native_candidate(
+    "row_kernel", _cross_entropy, _cross_entropy_declines, _cross_entropy_loses
+)
 CROSS_ENTROPY_GRADIENT = native_candidate(
     "row_kernel",
     _cross_entropy_gradient,
     of_gradient(_cross_entropy_declines),
-    of_gradient(is_tiny),
+    of_gradient(_cross_entropy_loses),
 )

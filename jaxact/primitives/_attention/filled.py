@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxact.lowering._attention.operands import sees_a_key
+from jaxact.lowering._attention.scores import sees_a_key
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.primitives._attention.functions import dot_product_attention
 from jaxact.primitives._core.avals import vary_together

@@ -4,7 +4,7 @@ One declaration gives three primitives:
 
 | primitive        | operands                              | results                          |
 |------------------|---------------------------------------|----------------------------------|
-| `<name>`         | `*operands`                           | y, and with `save` also `*saved` |
+| `<name>`         | `*operands`                           | y, and the first `save` saved    |
 | `<name>_tangent` | `*tangents, *operands, *saved`        | the tangent of y                 |
 | `<name>_grad`    | `dy, *operands, *saved`               | some operands' cotangents        |
 
@@ -14,7 +14,7 @@ tangent or get a cotangent. What the forward pass saves is only a shortcut for t
 decomposition instead.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,9 +44,9 @@ class FusedOperator:
     Args:
       decomposition: `(*operands, **params) -> [y, *saved]`, in JAX's operations or jaxact's. It is
         the last candidate of all three primitives, and gives all higher derivatives.
-      shape_rule: gives the same list.
+      shape_rule: gives the same list. It names the operands, or else the parameter `given` does.
       saved: the names of the arrays that the forward pass saves for the `gradient` candidates.
-      value: candidates `(*operands, save, **params) -> [y, *saved if save]`.
+      value: candidates `(*operands, save, **params) -> [y, *saved[:save]]`.
       tangent: candidates `(*tangents, *operands, *saved, wanted, **params) -> [tangent of y]`.
       gradient: candidates `(dy, *operands, *saved, wanted, **params) -> cotangents`.
       batched: the operands that may have any leading axes, which they share with the results.
@@ -69,13 +69,11 @@ class FusedOperator:
         gradient: Sequence[Candidate] = (),
         batched: Collection[int] = (0,),
         linear: Collection[int] = (),
-        inline: Formula | None = None,
+        inline: Callable[..., Array] | None = None,
         splits: SplitRule = lambda *_, **__: (),
         decomposes_to_share: bool = False,
     ) -> None:
-        arity = arity_of(shape_rule)
-        assert arity is not None, "The shape rule must name its operands."
-        self._arity = arity
+        self._inline = inline
         self._decomposition = decomposition
         self._shape_rule = shape_rule
         self._saved = tuple(saved)
@@ -89,7 +87,7 @@ class FusedOperator:
             jvp=self._value_jvp,
             transpose=self._value_transpose,
             batched=batched,
-            inline=inline and (lambda *operands, save, **params: [inline(*operands, **params)]),
+            inline=inline and self._value_inline,
             splits=lambda *operands, save, **params: splits(*operands, **params),
             multiple_results=True,
         )
@@ -116,7 +114,15 @@ class FusedOperator:
         )
 
     def __call__(self, *operands: Array, **params: object) -> Array:
-        return self._value(*operands, save=False, **params)[0]
+        return self._value(*operands, save=0, **params)[0]
+
+    def with_saved(self, count: int, *operands: Array, **params: object) -> list[Array]:
+        """y, and the first `count` saved arrays, which have no derivatives."""
+        y, *saved = self._value(*operands, save=count, **params)
+        return [y, *map(jax.lax.stop_gradient, saved)]
+
+    def _arity(self, params: Mapping[str, Any]) -> Arity:
+        return arity_of(self._shape_rule) or Arity(params["given"])
 
     def _split(self, arrays: Sequence[object], linear: int) -> _Parts:
         saved_from = len(arrays) - len(self._saved)
@@ -125,28 +131,31 @@ class FusedOperator:
     # The value.
 
     def _value_shape(
-        self, name: str, *operands: Abstract, save: bool, **params: object
+        self, name: str, *operands: Abstract, save: int, **params: object
     ) -> list[Abstract]:
-        self._arity.check(name, operands)
-        results = self._shape_rule(name, *operands, **params)
-        return results if save else results[:1]
+        self._arity(params).check(name, operands)
+        return self._shape_rule(name, *operands, **params)[: 1 + save]
 
-    def _value_formula(self, *operands: Array, save: bool, **params: object) -> Sequence[Array]:
-        results = self._decomposition(*operands, **params)
-        return results if save else results[:1]
+    def _value_formula(self, *operands: Array, save: int, **params: object) -> Sequence[Array]:
+        return self._decomposition(*operands, **params)[: 1 + save]
+
+    def _value_inline(self, *operands: Array, save: int, **params: object) -> list[Array]:
+        assert self._inline is not None
+        saved = self._value_formula(*operands, save=save, **params)[1:] if save else []
+        return [self._inline(*operands, **params), *saved]
 
     def _value_jvp(
-        self, primals: Sequence[Array], tangents: Tangents, *, save: bool, **params: object
+        self, primals: Sequence[Array], tangents: Tangents, *, save: int, **params: object
     ) -> tuple[list[Array], Tangents]:
-        y, *saved = self._value(*primals, save=bool(self._saved), **params)
+        y, *saved = self._value(*primals, save=len(self._saved), **params)
         directions = moving(tangents)
         (dy,) = self._tangent.bind(
             *directions.values(), *primals, *saved, wanted=tuple(directions), **params
         )
-        return ([y, *saved], [dy, *[None] * len(saved)]) if save else ([y], [dy])
+        return [y, *saved[:save]], [dy, *[None] * save]
 
     def _value_transpose(
-        self, cotangents: Sequence[Array], *operands: Linear, save: bool, **params: object
+        self, cotangents: Sequence[Array], *operands: Linear, save: int, **params: object
     ) -> Tangents:
         """A linear function is its own tangent, at any point."""
         unknown = {i: x for i, x in enumerate(operands) if isinstance(x, ad.UndefinedPrimal)}
@@ -155,7 +164,7 @@ class FusedOperator:
         point = [
             ad.zeros_like_aval(x.aval) if isinstance(x, ad.UndefinedPrimal) else x for x in operands
         ]
-        _, *saved = self._value.bind(*point, save=True, **params)
+        _, *saved = self._value.bind(*point, save=len(self._saved), **params)
         arrays: list[Linear] = [*unknown.values(), *point, *saved]
         results = self._tangent_transpose(cotangents[:1], *arrays, wanted=tuple(unknown), **params)
         by_operand = dict(zip(unknown, results, strict=True))
@@ -166,7 +175,8 @@ class FusedOperator:
     def _tangent_shape(
         self, name: str, *arrays: Abstract, wanted: Sequence[int], **params: object
     ) -> list[Abstract]:
-        names = [*self._arity.required, *self._arity.optional]
+        arity = self._arity(params)
+        names = [*arity.required, *arity.optional]
         tangent_names = [f"d{names[i]}" for i in wanted]
         parts, y = self._checked(name, arrays, tangent_names, params)
         for argument, tangent, i in zip(tangent_names, parts.linear, wanted, strict=True):
@@ -290,8 +300,8 @@ class FusedOperator:
         params: dict[str, object],
     ) -> tuple[_Parts, Abstract]:
         """The parts, whose leading ones have the names `linear`, and y."""
-        required = (*linear, *self._arity.required, *self._saved)
-        Arity(required, self._arity.optional).check(name, arrays)
+        required, optional = self._arity(params)
+        Arity((*linear, *required, *self._saved), optional).check(name, arrays)
         parts = self._split(arrays, len(linear))
         y, *saved = self._shape_rule(name, *parts.operands, **params)
         for argument, given, right in zip(self._saved, parts.saved, saved, strict=True):

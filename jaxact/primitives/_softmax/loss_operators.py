@@ -17,10 +17,12 @@ from jaxact.lowering._core.arrays import widen
 from jaxact.lowering._softmax import candidates, inline, losses
 from jaxact.primitives._core.derivatives import moving_zeros
 from jaxact.primitives._core.fused import FusedOperator
+from jaxact.primitives._core.named import NamedOperator
 from jaxact.primitives._softmax.operators import log_softmax, softmax
 from jaxact.shapes import _softmax as shapes
 from jaxact.shapes._core.axes import rows
 from jaxact.shapes._core.sizes import Dim, is_empty
+from jaxact.shapes._softmax import LossOperands
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -38,18 +40,17 @@ def _logsumexp_jvp(
 
 
 def _logsumexp(x: Array, *, axes: Sequence[int], **_: object) -> list[Array]:
-    y, rest = losses.logsumexp(lax.stop_gradient(widen(x)), save=True, axes=axes)
+    y, rest = losses.logsumexp(lax.stop_gradient(widen(x)), save=1, axes=axes)
     return [(y + _moving_like_logsumexp(widen(x), axes)).astype(x.dtype), rest]
 
 
-def _cross_entropy(
-    logits: Array, labels: Array, where: Array | None = None, *, axis: int, smoothing: float
-) -> list[Array]:
+def _cross_entropy(operands: LossOperands[Array], *, axis: int) -> list[Array]:
+    logits, labels, where, *_ = operands
     x = losses.masked(logits.astype(losses.loss_type(logits, labels)), where, -np.inf)
-    rest = losses.logsumexp(lax.stop_gradient(x), save=True, axes=(axis,))[1]
+    rest = losses.logsumexp(lax.stop_gradient(x), save=1, axes=(axis,))[1]
     if shapes.is_class(labels):
         x = jnp.where(jnp.expand_dims(labels == shapes.IGNORED, axis), 0, x)
-    log_p, t = log_softmax(x, axes=(axis,)), losses.targets(x, labels, where, axis, smoothing)
+    log_p, t = log_softmax(x, axes=(axis,)), losses.targets(x, operands, axis)
     # log_softmax gives an impossible class no derivatives. Its loss is infinite, and has them.
     zero = _moving_like_logsumexp(x, (axis,))
     impossible = log_p == -np.inf
@@ -72,8 +73,9 @@ logsumexp = FusedOperator(
     inline=inline.logsumexp,
     splits=rows,
 )
-cross_entropy = FusedOperator(
+cross_entropy = NamedOperator(
     "cross_entropy",
+    LossOperands,
     decomposition=_cross_entropy,
     shape_rule=shapes.cross_entropy,
     saved=["rest"],

@@ -42,10 +42,10 @@ def arity_of(rule: Callable[..., object]) -> Arity | None:
 
     None if it takes `*operands`, which it must then count itself.
     """
-    _, *parameters = inspect.signature(rule).parameters.values()
+    parameters = inspect.signature(rule).parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         return None
-    operands = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    operands = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
     return Arity(
         required=tuple(p.name for p in operands if p.default is p.empty),
         optional=tuple(p.name for p in operands if p.default is not p.empty),
@@ -58,7 +58,12 @@ def expect(
     """Checks an operand's shape and, if one is given, its type."""
     if tuple(operand.shape) != tuple(shape):
         raise ShapeError(f"{name}: {argument} must have shape {shape}, got {operand.shape}.")
-    if dtype is not None and operand.dtype != dtype:
+    if dtype is not None:
+        expect_type(name, argument, operand, dtype)
+
+
+def expect_type(name: str, argument: str, operand: Shaped, dtype: DTypeLike) -> None:
+    if operand.dtype != dtype:
         raise ShapeError(
             f"{name}: {argument} must have type {np.dtype(dtype)}, got {operand.dtype}."
         )

@@ -187,6 +187,78 @@ def test_it_agrees_with_optax():
     assert_close(*both(x, labels))
 
 
+@pytest.mark.parametrize("axis", [(1, 2), (2, 0), [-1], (0, 1, 2)])
+def test_several_class_axes_are_as_in_optax(axis):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, 5, 4), np.float32)
+    labels = rng.integers(np.prod(np.take(x.shape, axis)), size=np.delete(x.shape, axis))
+
+    @quick_jit
+    def both(x, labels):
+        axes, soft = tuple(axis), jax.nn.softmax(x[::-1], axis)
+        by_class = optax.softmax_cross_entropy_with_integer_labels(x, labels, axes)
+        ours = [jaxact.cross_entropy(x, given, axis=axis) for given in (labels, soft)]
+        return ours, [by_class, optax.softmax_cross_entropy(x, soft, axes)]
+
+    assert_close(*both(x, labels))
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize("as_probabilities", [False, True])
+@pytest.mark.parametrize("length, smoothing", [(17, 0), (5003, 0.1), (100, 1e-6)])
+def test_class_weights_are_within_the_bounds(length, smoothing, as_probabilities, lowering):
+    x, _ = softmax.sample(length, np.float32, repeats=4)
+    classes = np.where(np.arange(len(x)) % 2, x.argmax(-1), 0)
+    given = (np.arange(length) == classes[:, None]).astype(np.float32)
+    weights = np.random.default_rng(0).choice(np.float32([0, 0.01, 1, 30]), length)
+    options = {"label_smoothing": smoothing, "class_weights": weights}
+    fn = partial(jaxact.cross_entropy, labels=given if as_probabilities else classes, **options)
+    truth = losses.Truth(x)
+    targets = (1 - smoothing) * given.astype(np.float64) + smoothing / length
+    got = value_and_gradient(lowering, fn, x)
+    assert_within_bounds(got, truth, truth.cross_entropy(weights * targets))
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.parametrize("smoothing", [0, 0.5])
+def test_the_corners_of_class_weights(smoothing, lowering):
+    x, labels = np.float32([[0, 0, -inf]] * 4), [0, 2, -100, 3]
+    options = {"class_weights": [2, 2, 0], "ignore_index": -100, "label_smoothing": smoothing}
+    y, dx = value_and_gradient(lowering, partial(jaxact.cross_entropy, labels=labels, **options), x)
+    spread = 4 * smoothing / 3
+    assert_close(y, np.log(2) * np.array([2 * (1 - smoothing) + spread, spread, 0, nan]))
+    assert_close(dx[:3], np.outer([1 - smoothing, 0, 0], [-1, 1, 0]))
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS[:2])
+@pytest.mark.parametrize("as_probabilities", [False, True])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_smoothing_and_weights_may_be_traced_and_have_gradients(
+    is_weighted, as_probabilities, lowering
+):
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((6, 30), np.float32), rng.integers(30, size=6)
+    weights, one_hot = rng.random(30, np.float32), np.eye(30, dtype=np.float32)[labels]
+
+    def ours(x, smoothing, weights):
+        options = {"label_smoothing": smoothing, "class_weights": weights if is_weighted else None}
+        return jaxact.cross_entropy(x, one_hot if as_probabilities else labels, **options).sum()
+
+    def theirs(x, smoothing, weights):
+        targets = optax.smooth_labels(one_hot, smoothing) * (weights[None] if is_weighted else 1)
+        return optax.softmax_cross_entropy(x, targets).sum()
+
+    def results(fn, smoothings):
+        def at(smoothing):
+            return [jax.value_and_grad(fn, wanted)(x, smoothing, weights) for wanted in (0, (1, 2))]
+
+        return jax.vmap(at)(smoothings)
+
+    smoothings = np.float32([0, 0.3, 1])  # The slope by these is a difference of two losses.
+    assert_close(*(run(lowering, partial(results, fn), smoothings) for fn in (ours, theirs)), 1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_the_backward_pass_keeps_one_number_for_each_row(dtype, smoothing):

@@ -1,7 +1,10 @@
 // Attention for so few queries that a panel would be mostly empty, as when generating text. The
 // time goes to reading the keys and values, so they are read in place and in order.
 //
-// The keys are split into spans. One stage attends to each span alone, and a second merges them.
+// One stage finds the keys that each row sees. Those are split into spans. A second stage attends
+// to each span alone, and a third merges them.
+
+#include <memory>
 
 #include "problem.h"
 
@@ -12,43 +15,10 @@ constexpr Index kSpan = 128;
 // How far the prefetches lead the reads, at least.
 constexpr Index kBytesAhead = 4096;
 
-template <class V>
-JAXACT_INLINE inline Floats<4> folded_to_four(V v) {
-  constexpr int kHalf = sizeof(V) / sizeof(float) / 2;
-  if constexpr (kHalf == 2) {
-    return v;
-  } else {
-    Floats<kHalf> low, high;
-    for (int i = 0; i < kHalf; ++i) {
-      low[i] = v[i];
-      high[i] = v[kHalf + i];
-    }
-    return folded_to_four(low + high);
-  }
-}
-
-// The sum of each vector's lanes.
-template <int N>
-JAXACT_INLINE inline Floats<N> sum_each(const F* vectors) {
-  if constexpr (N == 1) {
-    return splat<1>(sum_lanes(vectors[0]));
-  } else {
-    static_assert(N == 4);
-    using Four = Floats<4>;
-    Four parts[4];
-    unroll<4>([&](int n) JAXACT_INLINE { parts[n] = folded_to_four(vectors[n]); });
-    auto add_halves = [](Four a, Four b) JAXACT_INLINE {
-      constexpr auto kLaneNumbers = std::make_integer_sequence<int, 4>{};
-      return zip<0>(a, b, kLaneNumbers) + zip<2>(a, b, kLaneNumbers);
-    };
-    return add_halves(add_halves(parts[0], parts[2]), add_halves(parts[1], parts[3]));
-  }
-}
-
-// Adds to N scores the products of a query with keys that lie `stride` apart. -inf stays.
+// The products of a query with N keys that lie `stride` apart.
 template <int N, class T>
-JAXACT_INLINE inline void add_scores(const float* query, const T* keys, Index stride, Index width,
-                                     float* scores) {
+JAXACT_INLINE inline void write_products(const float* query, const T* keys, Index stride,
+                                         Index width, float* products) {
   F sums[N] = {};
   float rest[N] = {};
   for_each_tile<kLanes, 1>(width, [&](auto lanes, Index i) JAXACT_INLINE {
@@ -61,8 +31,7 @@ JAXACT_INLINE inline void add_scores(const float* query, const T* keys, Index st
       }
     });
   });
-  const Floats<N> terms = load<N>(scores), products = sum_each<N>(sums) + load<N>(rest);
-  store(scores, terms == -kInfinity ? terms : terms + products);
+  store(products, sum_each(sums) + load<N>(rest));
 }
 
 // Adds N weighted rows that lie `stride` apart to `sum`.
@@ -77,53 +46,92 @@ JAXACT_INLINE inline void add_rows(const float* weights, const T* rows, Index st
   });
 }
 
+// The spans in which some keys lie.
+Range spans_of(Range keys) {
+  return keys.size() > 0 ? Range{keys.start / kSpan, ceil_div(keys.stop, kSpan)} : Range{0, 0};
+}
+
 class Decode {
  public:
   Decode(Attributes& attributes, Plan& plan)
       : p_(attributes, plan),
         rows_(p_.queries * p_.heads),
         spans_(ceil_div(p_.keys, kSpan)),
-        y_(plan.result<float>(product({p_.rows, p_.value_width}))),
+        outputs_(p_, plan),
+        described_(plan.shared_scratch<Row>(p_.rows)),
+        seen_spans_(plan.shared_scratch<Range>(p_.examples)),
         sums_(plan.shared_scratch<float>(product({p_.rows, spans_, p_.value_width}))),
         tops_(plan.shared_scratch<float>(product({p_.rows, spans_}))),
         totals_(plan.shared_scratch<float>(product({p_.rows, spans_}))),
         queries_(plan.worker_scratch<float>(product({rows_, p_.width}))),
-        scores_(plan.worker_scratch<float>(product({rows_, kSpan}))) {}
+        scores_(plan.worker_scratch<float>(product({rows_, kSpan}))),
+        terms_(plan.worker_scratch<float>(product({rows_, kSpan}))) {
+    require(!p_.has_dropout(), "this kernel has no dropout");
+  }
 
   void add_stages(Plan& plan) const {
-    const Index items = p_.examples * spans_;
+    const auto self = std::make_shared<const Decode>(*this);
+    const Index scanned = p_.bias || p_.mask ? p_.examples * p_.keys : 0;
+    plan.add_stage(task_count(p_.examples, scanned), [self](const Task& t) { self->describe(t); });
+    // Most of a cache may be unseen, and empty tasks are not free.
+    constexpr Index kTasksPerThread = 8;
     const Index work = product({p_.rows, p_.keys, p_.width + p_.value_width});
-    plan.add_stage(task_count(items, work), [*this, items](const Task& task) {
-      const Range own = task.share(items);
-      for (Index item = own.start; item < own.stop; ++item) attend(task, item);
-    });
+    plan.add_stage(task_count(std::min(p_.examples * spans_, kTasksPerThread * plan.threads), work),
+                   [self](const Task& task) { self->attend_to_share(task); });
     plan.add_stage(task_count(p_.rows, p_.rows * spans_ * p_.value_width),
-                   [*this](const Task& task) {
-                     const Range own = task.share(p_.rows);
-                     for (Index row = own.start; row < own.stop; ++row) merge(task, row);
+                   [self](const Task& task) {
+                     const Range own = task.share(self->p_.rows);
+                     for (Index row = own.start; row < own.stop; ++row) self->merge(task, row);
                    });
   }
 
  private:
-  void attend(const Task& task, Index item) const {
-    const Index example = item / spans_, start = item % spans_ * kSpan;
-    const Range seen = start_scores(task, example, {start, start + kSpan});
+  void describe(const Task& task) const {
+    const Range own = task.share(p_.examples);
+    for (Index index = own.start; index < own.stop; ++index) {
+      Example example(p_, task, index);
+      Row* rows = task[described_] + index * rows_;
+      Range seen{0, 0};
+      for (Index i = 0; i < rows_; ++i) {
+        rows[i] = example.row(i / p_.heads, i % p_.heads);
+        seen = hull(seen, rows[i].keys);
+      }
+      task[seen_spans_][index] = spans_of(seen);
+    }
+  }
+
+  void attend_to_share(const Task& task) const {
+    const Range* seen = task[seen_spans_];
+    Index all = 0;
+    for (Index example = 0; example < p_.examples; ++example) all += seen[example].size();
+    const Range own = task.share(all);
+    for (Index example = 0, before = 0; before < own.stop; before += seen[example++].size()) {
+      const Range items = overlap(own, {before, before + seen[example].size()});
+      for (Index i = items.start; i < items.stop; ++i) {
+        attend(task, example, seen[example].start + i - before);
+      }
+    }
+  }
+
+  void attend(const Task& task, Index example, Index span) const {
+    const Index item = example * spans_ + span, start = span * kSpan;
+    const Range seen = write_terms(task, example, {start, start + kSpan});
     const Index width = p_.width, value_width = p_.value_width;
     float *queries = task[queries_], *scores = task[scores_];
     float* sums = task[sums_] + item * rows_ * value_width;
 
-    p_.query.read(task, example * rows_ * width, rows_ * width, queries);
-    for (Index i = 0; i < rows_ * width; ++i) queries[i] *= p_.scale;
+    p_.query.read(task, example * rows_ * width, rows_ * width, p_.scale, queries);
+    std::fill_n(scores, rows_ * kSpan, 0.f);
     p_.key.visit(task, [&](auto* keys) JAXACT_INLINE {
       for_each_run(example, seen, keys, width,
                    [&](auto count, Index row, Index key, auto* run, Index stride) JAXACT_INLINE {
-                     add_scores<count>(queries + row * width, run, stride, width,
-                                       scores + row * kSpan + key - start);
+                     write_products<count>(queries + row * width, run, stride, width,
+                                           scores + row * kSpan + key - start);
                    });
     });
     for (Index row = 0; row < rows_; ++row) {
-      exponentiate(scores + row * kSpan, task[tops_][item * rows_ + row],
-                   task[totals_][item * rows_ + row]);
+      exponentiate(scores + row * kSpan, task[terms_] + row * kSpan,
+                   task[tops_][item * rows_ + row], task[totals_][item * rows_ + row]);
     }
     std::fill_n(sums, rows_ * value_width, 0.f);
     p_.value.visit(task, [&](auto* values) JAXACT_INLINE {
@@ -142,19 +150,17 @@ class Decode {
     });
   }
 
-  // Sets each score to its bias, or to -inf if it is ruled out. Gives the keys that any row sees.
-  Range start_scores(const Task& task, Index index, Range span) const {
-    const Example example(p_, task, index);
-    float* scores = task[scores_];
-    std::fill_n(scores, rows_ * kSpan, -kInfinity);
+  // Gives the keys of the span that any row sees.
+  Range write_terms(const Task& task, Index example, Range span) const {
+    std::fill_n(task[terms_], rows_ * kSpan, -kInfinity);
     Range seen{0, 0};
     for (Index i = 0; i < rows_; ++i) {
-      const Row row = example.row(i / p_.heads, i % p_.heads);
+      const Row& row = task[described_][example * rows_ + i];
       Range keys = overlap(row.keys, span);
       if (keys.size() == 0) continue;
-      float* own = scores + i * kSpan;
-      read_terms(p_, task, row, keys, own + keys.start - span.start);
-      // A mask hides the part of a cache that is still empty, which then need not be read.
+      float* own = task[terms_] + i * kSpan;
+      read_terms(p_, row, keys, own + keys.start - span.start);
+      // A mask may leave a gap, as between the first tokens and a sliding window.
       while (keys.size() > 0 && own[keys.stop - 1 - span.start] == -kInfinity) --keys.stop;
       seen = hull(seen, keys);
     }
@@ -183,9 +189,16 @@ class Decode {
     });
   }
 
-  static void exponentiate(float* scores, float& top, float& total) {
+  // Turns a row's products into weights that are relative to its top in this span.
+  void exponentiate(float* scores, const float* terms, float& top, float& total) const {
     F tops = splat<kLanes>(kLeastTop), totals{};
-    for (Index i = 0; i < kSpan; i += kLanes) tops = maximum(tops, load<kLanes>(scores + i));
+    for (Index i = 0; i < kSpan; i += kLanes) {
+      const F product = load<kLanes>(scores + i);
+      const F capped = p_.soft_cap ? (*p_.soft_cap)(product).value : product;
+      const F score = with_term(capped, load<kLanes>(terms + i));
+      store(scores + i, score);
+      tops = maximum(tops, score);
+    }
     top = fold_lanes(tops, [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); });
     tops = splat<kLanes>(top);
     for (Index i = 0; i < kSpan; i += kLanes) {
@@ -198,29 +211,39 @@ class Decode {
 
   void merge(const Task& task, Index row) const {
     const Index width = p_.value_width;
-    const Index first = row / rows_ * spans_ * rows_ + row % rows_, stop = first + spans_ * rows_;
-    float top = kLeastTop, total = 0;
+    const Range spans = spans_of(task[described_][row].keys);
+    const Index first = (row / rows_ * spans_ + spans.start) * rows_ + row % rows_;
+    const Index stop = first + spans.size() * rows_;
+    auto shrunk = [](float from, float to) {
+      return exp_nonpositive(below(splat<kLanes>(from), splat<kLanes>(to)))[0];
+    };
+    const Normalizer sink = Normalizer::of_sinks(splat<kLanes>(task[described_][row].sink));
+    float top = sink.top[0];
     for (Index i = first; i < stop; i += rows_) top = std::max(top, task[tops_][i]);
-    float* y = task[y_] + row * width;
+    float total = sink.total[0] * shrunk(sink.top[0], top);
+    float* y = task[outputs_.y] + row * width;
     std::fill_n(y, width, 0.f);
     for (Index i = first; i < stop; i += rows_) {
-      const F gap = below(splat<kLanes>(task[tops_][i]), splat<kLanes>(top));
-      const float shrink = exp_nonpositive(gap)[0];
+      const float shrink = shrunk(task[tops_][i], top);
       total += shrink * task[totals_][i];
       add_rows<1>(&shrink, task[sums_] + i * width, 0, width, y);
     }
-    const float inverse = 1 / std::max(total, 1.f);
+    const float inverse = inverse_of_total(total);
     for (Index i = 0; i < width; ++i) y[i] *= inverse;
+    task[outputs_.top][row] = top;
+    task[outputs_.total][row] = total;
   }
 
   Problem p_;
   Index rows_, spans_;  // Of one example.
-  Result<float> y_;
+  Outputs outputs_;
+  SharedScratch<Row> described_;
+  SharedScratch<Range> seen_spans_;            // Of each example.
   SharedScratch<float> sums_, tops_, totals_;  // [example][span][row]
-  WorkerScratch<float> queries_, scores_;
+  WorkerScratch<float> queries_, scores_, terms_;
 };
 
-// (*operands) -> y, in float32
+// (*operands) -> (y, top, total), all in float32
 void plan_decode(Attributes& attributes, Plan& plan) { Decode(attributes, plan).add_stages(plan); }
 
 const Kernel kDecode("attention_decode", plan_decode);

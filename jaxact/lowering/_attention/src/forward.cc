@@ -5,29 +5,32 @@
 namespace jaxact::attention {
 namespace {
 
-// The results. A row's weights are exp(score - top) / total.
-struct Outputs {
-  Result<float> y, top, total;
-};
-
 class ForwardPanel : public Panel {
  public:
   static Index floats_per_row(const Problem& p) { return p.width + p.value_width; }
 
   void start(const Problem& p, const Task& task, Arena& arena, float* by_row) {
-    queries = arena.take(p.width * kSide);
+    read_queries(p, task, arena, by_row);
     sums_ = arena.take(p.value_width * kSide);
-    read(p.query, task, p.width, p.scale, by_row, queries);
     std::fill_n(sums_, p.value_width * kSide, 0.f);
-    std::fill_n(tops_, kSide, kLeastTop);
-    std::fill_n(totals_, kSide, 0.f);
+    for (Index i = 0; i < kSide; ++i) tops[i] = i < count ? rows[i].sink : 0;
+    for (Index i = 0; i < kSide; i += kLanes) {
+      const Normalizer first = Normalizer::of_sinks(load<kLanes>(tops + i));
+      store(tops + i, first.top);
+      store(totals_ + i, first.total);
+    }
   }
 
-  void add(const Problem& p, const Tile& tile, const Block& block) {
+  void add(const Problem& p, Tile& tile, const Block& block) {
     const Index keys = tile.keys.size(), pitch = pitch_for(p.value_width);
+    tile.score(p, *this, block, false);
     for_each_tile<4, 1>(lanes / kLanes, [&](auto vectors, Index first) {
       exponentiate<decltype(vectors)::value>(tile.scores, keys, first * kLanes, p.value_width);
     });
+    if (p.has_dropout()) {
+      tile.draw(p, *this);
+      tile.multiply(*this, tile.scores, tile.factors);
+    }
     accumulate({block.value + (tile.keys.start - block.keys.start) * pitch, 1, pitch, tile.scores,
                 kSide, sums_, kSide, p.value_width, lanes, keys},
                block.finite);
@@ -35,16 +38,13 @@ class ForwardPanel : public Panel {
 
   void finish(const Problem& p, const Task& task, const Outputs& outputs, float* by_row) {
     float inverses[kSide];
-    // A total is at least 1 unless the row is empty.
-    for (Index i = 0; i < kSide; ++i) inverses[i] = 1 / std::max(totals_[i], 1.f);
+    for (Index i = 0; i < kSide; ++i) inverses[i] = inverse_of_total(totals_[i]);
     write(sums_, inverses, p.value_width, by_row, task[outputs.y]);
     for (Index i = 0; i < count; ++i) {
-      task[outputs.top][rows[i].index] = tops_[i];
+      task[outputs.top][rows[i].index] = tops[i];
       task[outputs.total][rows[i].index] = totals_[i];
     }
   }
-
-  float* queries;
 
  private:
   // Turns the scores of V vectors of rows into weights, and makes the sums relative to the new top.
@@ -52,7 +52,7 @@ class ForwardPanel : public Panel {
   void exponentiate(float* scores, Index keys, Index first, Index value_width) {
     F top[V], total[V] = {}, shrink[V];
     float *const begin = scores + first, *const end = begin + keys * kSide;
-    unroll<V>([&](int v) JAXACT_INLINE { top[v] = load<kLanes>(tops_ + first + v * kLanes); });
+    unroll<V>([&](int v) JAXACT_INLINE { top[v] = load<kLanes>(tops + first + v * kLanes); });
     for (const float* at = begin; at < end; at += kSide) {
       unroll<V>([&](int v)
                     JAXACT_INLINE { top[v] = maximum(top[v], load<kLanes>(at + v * kLanes)); });
@@ -66,8 +66,8 @@ class ForwardPanel : public Panel {
     }
     unroll<V>([&](int v) JAXACT_INLINE {
       const Index i = first + v * kLanes;
-      shrink[v] = exp_nonpositive(below(load<kLanes>(tops_ + i), top[v]));
-      store(tops_ + i, top[v]);
+      shrink[v] = exp_nonpositive(below(load<kLanes>(tops + i), top[v]));
+      store(tops + i, top[v]);
       store(totals_ + i, load<kLanes>(totals_ + i) * shrink[v] + total[v]);
     });
     for (float *at = sums_ + first, *stop = at + value_width * kSide; at < stop; at += kSide) {
@@ -78,30 +78,35 @@ class ForwardPanel : public Panel {
   }
 
   float* sums_;  // [value_width][row]
-  float tops_[kSide], totals_[kSide];
+  float totals_[kSide];
 };
 
-void run_chunk(const Problem& p, const Task& task, const Outputs& outputs, Index unit, Range rows,
-               Arena arena) {
+void run_chunk(const Problem& p, const Task& task, const Bounds& bounds, const Outputs& outputs,
+               Index unit, Range rows, Arena arena) {
   Block block(p, arena);
   Tile tile(arena);
   ForwardPanel panels[kMostPanels];
   const Index count = ceil_div(rows.size(), kSide);
   Range seen{0, 0};
   for (Index i = 0; i < count; ++i) {
-    panels[i].select(p, task, unit, {rows.start + i * kSide, rows.stop});
+    panels[i].select(p, task, bounds, unit, {rows.start + i * kSide, rows.stop});
     panels[i].start(p, task, arena, block.key);
     seen = hull(seen, panels[i].any_row_sees);
   }
-  for_each_block(seen, [&](Range keys) {
-    bool is_read = false;
-    for (Index i = 0; i < count; ++i) {
-      if (!tile.select(p, task, panels[i], keys)) continue;
-      if (!std::exchange(is_read, true)) block.read(p, task, unit, keys);
-      tile.score(p, task, panels[i], panels[i].queries, block);
-      panels[i].add(p, tile, block);
-    }
-  });
+  // Tiles with a low bias come last, when the tops tell whether they have any weight.
+  Range put_off{0, 0};
+  for (const bool is_last : {false, true}) {
+    for_each_block(is_last ? put_off : seen, [&](Range keys) {
+      bool is_read = false;
+      for (Index i = 0; i < count; ++i) {
+        if (!tile.select(p, panels[i], keys)) continue;
+        if (tile.has_low_bias() && !is_last) put_off = hull(put_off, keys);
+        if (tile.has_low_bias() != is_last || tile.has_no_weight(p, panels[i])) continue;
+        if (!std::exchange(is_read, true)) block.read(p, task, unit, keys);
+        panels[i].add(p, tile, block);
+      }
+    });
+  }
   for (Index i = 0; i < count; ++i) panels[i].finish(p, task, outputs, block.value);
 }
 
@@ -109,8 +114,8 @@ void run_chunk(const Problem& p, const Task& task, const Outputs& outputs, Index
 void plan_attention(Attributes& attributes, Plan& plan) {
   constexpr Index kWantedChunks = 32;
   const Problem p(attributes, plan);
-  const Outputs outputs{plan.result<float>(product({p.rows, p.value_width})),
-                        plan.result<float>(p.rows), plan.result<float>(p.rows)};
+  const Outputs outputs(p, plan);
+  const Bounds bounds(p, plan);
   const Index per_row = ForwardPanel::floats_per_row(p);
   const Chunks chunks(p, kWantedChunks, per_row);
   const auto scratch = plan.worker_scratch<float>(Block::floats(p) + Tile::kFloats +
@@ -125,7 +130,7 @@ void plan_attention(Attributes& attributes, Plan& plan) {
     for (Index item = own.start; item < own.stop; ++item) {
       const Index unit = by_chunk ? item % chunks.units : item / chunks.per_unit;
       const Index chunk = by_chunk ? item / chunks.units : item % chunks.per_unit;
-      run_chunk(p, task, outputs, unit, chunks.rows_of(chunks.per_unit - 1 - chunk),
+      run_chunk(p, task, bounds, outputs, unit, chunks.rows_of(chunks.per_unit - 1 - chunk),
                 {task[scratch]});
     }
   });

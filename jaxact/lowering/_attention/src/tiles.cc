@@ -15,14 +15,7 @@ JAXACT_INLINE inline void copy_row(const T* from, Index width, float factor, flo
     own += v * 0;
   }
   if (i < width) {
-    F v;
-    if constexpr (std::is_same_v<T, float>) {
-      v = load_first(from + i, width - i) * factor;
-    } else {
-      T tail[kLanes] = {};
-      std::copy(from + i, from + width, tail);
-      v = load<kLanes>(tail) * factor;
-    }
+    const F v = load_some(from + i, width - i) * factor;
     store(to + i, v);
     own += v * 0;
   }
@@ -39,20 +32,39 @@ JAXACT_INLINE inline void prefetch_row(const T* row, Index width) {
 
 }  // namespace
 
-void Panel::select(const Problem& p, const Task& task, Index unit, Range wanted) {
-  const Example example(p, task, unit / p.key_heads);
+void Panel::select(const Problem& p, const Task& task, const Bounds& bounds, Index unit,
+                   Range wanted) {
+  Example example(p, task, unit / p.key_heads);
   const Index first_head = unit % p.key_heads * p.group;
   count = std::min(wanted.size(), kSide);
   lanes = round_up(count, kLanes);
   any_row_sees = {0, 0};
   every_row_sees = {0, p.keys};
+  rows_share_terms = true;
   Index position = wanted.start / p.group, member = wanted.start % p.group;
   for (Index i = 0; i < count; ++i) {
     rows[i] = example.row(position, first_head + member);
     any_row_sees = hull(any_row_sees, rows[i].keys);
     every_row_sees = overlap(every_row_sees, rows[i].keys);
+    rows_share_terms &= rows[i].bias == rows[0].bias && rows[i].mask == rows[0].mask;
+    if (bounds) biases[i] = bounds.of_bias(p, task, rows[i]);
     if (++member == p.group) member = 0, ++position;
   }
+  key_sizes = bounds ? bounds.of_keys(task, unit / p.key_heads) : nullptr;
+}
+
+bool Panel::read_queries(const Problem& p, const Task& task, Arena& arena, float* by_row) {
+  queries = arena.take(p.width * kSide);
+  const bool finite = read(p.query, task, p.width, p.scale, by_row, queries);
+  for (Index i = 0; key_sizes && i < lanes; i += kLanes) {
+    F sum{};
+    for (Index j = 0; j < p.width; ++j) {
+      const F entry = load<kLanes>(queries + j * kSide + i);
+      sum += entry < 0 ? -entry : entry;
+    }
+    store(query_sizes + i, sum);
+  }
+  return finite;
 }
 
 bool Panel::read(const FloatOperand& operand, const Task& task, Index width, float factor,
@@ -103,19 +115,49 @@ void Block::read(const Problem& p, const Task& task, Index unit, Range wanted) {
   finite = !any_lane<kLanes>(probe != 0);
 }
 
-bool Tile::select(const Problem& p, const Task& task, const Panel& panel, Range offered) {
+bool Tile::select(const Problem& p, const Panel& panel, Range offered) {
   keys = overlap(offered, panel.any_row_sees);
-  has_terms_ = p.bias_layout.has_value();
-  if (keys.size() == 0 || !p.mask_layout) return keys.size() > 0;
+  has_terms_ = bool(p.bias);
+  has_low_bias_ = false;
+  return keys.size() > 0 && (!panel.key_sizes || look_at_bias(panel)) &&
+         (!p.mask || look_at_mask(p, panel));
+}
 
-  // The least and the greatest byte of each column say whether all or none of the mask is true.
-  const Index stride = p.mask_layout->key_stride(), count = stride ? keys.size() : 1;
-  const Bool* mask = task[p.mask] + keys.start * stride;
+bool Tile::look_at_bias(const Panel& panel) {
+  Extremes all{kInfinity, -kInfinity};
+  for (Index i = 0, block = keys.start / kSide; i < panel.count; ++i) {
+    all.least = std::min(all.least, panel.biases[i][block].least);
+    all.greatest = std::max(all.greatest, panel.biases[i][block].greatest);
+  }
+  has_terms_ = all.least != 0 || all.greatest != 0;
+  has_low_bias_ = all.greatest < kLowBias;
+  return all.greatest > -kInfinity;
+}
+
+bool Tile::has_no_weight(const Problem& p, const Panel& panel) const {
+  if (!has_low_bias_) return false;
+  constexpr float kRoomForRounding = 2;
+  const Index block = keys.start / kSide;
+  const float key_size = kRoomForRounding * panel.key_sizes[block];
+  const float limit = p.soft_cap ? kRoomForRounding * p.soft_cap->limit() : kInfinity;
+  bool all = true;
+  for (Index i = 0; i < panel.count; ++i) {
+    const float product = panel.query_sizes[i] * key_size;
+    const float score = panel.biases[i][block].greatest + std::min(product, limit);
+    all &= product < kInfinity && score - panel.tops[i] < kUnderflow;
+  }
+  return all;
+}
+
+// The least and the greatest byte of each column say whether all or none of the mask is true.
+bool Tile::look_at_mask(const Problem& p, const Panel& panel) {
+  const Index stride = p.mask.differs_by_key(), count = stride ? keys.size() : 1;
+  const Index rows = panel.rows_share_terms ? 1 : panel.count;
   Bool least[kSide], greatest[kSide] = {};
   std::fill_n(least, kSide, 1);
   auto scan = [&](auto columns) JAXACT_INLINE {
-    for (Index i = 0; i < panel.count; ++i) {
-      const Bool* row = mask + panel.rows[i].mask;
+    for (Index i = 0; i < rows; ++i) {
+      const Bool* row = panel.rows[i].mask + keys.start * stride;
       for (Index j = 0; j < columns; ++j) {
         least[j] = std::min(least[j], row[j]);
         greatest[j] = std::max(greatest[j], row[j]);
@@ -132,30 +174,83 @@ bool Tile::select(const Problem& p, const Task& task, const Panel& panel, Range 
   return any;
 }
 
-void Tile::score(const Problem& p, const Task& task, const Panel& panel, const float* queries,
-                 const Block& block) {
+void Tile::score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes) {
   const Index pitch = pitch_for(p.width);
-  assign({block.key + (keys.start - block.keys.start) * pitch, pitch, 1, queries, kSide, scores,
-          kSide, keys.size(), panel.lanes, p.width});
-  if (has_terms_) add_terms(p, task, panel);
-  if (overlap(keys, panel.every_row_sees).size() < keys.size()) apply_windows(panel);
+  assign({block.key + (keys.start - block.keys.start) * pitch, pitch, 1, panel.queries, kSide,
+          scores, kSide, keys.size(), panel.lanes, p.width});
+  if (p.soft_cap) apply_cap(p, panel, with_slopes);
+  if (has_terms_) add_terms(p, panel);
+  if (overlap(keys, panel.every_row_sees).size() < keys.size()) apply_ranges(panel);
 }
 
-void Tile::add_terms(const Problem& p, const Task& task, const Panel& panel) {
-  const Index count = keys.size(), lanes = panel.lanes;
-  for (Index i = 0; i < panel.count; ++i)
-    read_terms(p, task, panel.rows[i], keys, by_row + i * kSide);
-  std::fill(by_row + panel.count * kSide, by_row + lanes * kSide, 0.f);
-  transpose_matrix(by_row, lanes, count, kSide, terms_, kSide);
-  for (Index j = 0; j < count; ++j) {
-    for (Index i = j * kSide; i < j * kSide + lanes; i += kLanes) {
-      const F term = load<kLanes>(terms_ + i);
-      store(scores + i, term == -kInfinity ? term : load<kLanes>(scores + i) + term);
+void Tile::apply_cap(const Problem& p, const Panel& panel, bool with_slopes) {
+  const SoftCap cap = *p.soft_cap;
+  float *const values = scores, *const slopes = cap_slopes;
+  if (!with_slopes) {
+    return for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+      store(values + at, cap(load<kLanes>(values + at)).value);
+    });
+  }
+  for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+    const Capped capped = cap(load<kLanes>(values + at));
+    store(values + at, capped.value);
+    store(slopes + at, capped.slope);
+  });
+}
+
+void Tile::add_terms(const Problem& p, const Panel& panel) {
+  float *const values = scores, *const terms = factors;  // Those are drawn later.
+  if (panel.rows_share_terms) {
+    read_terms(p, panel.rows[0], keys, terms);
+    return for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+      store(values + at, with_term(load<kLanes>(values + at), splat<kLanes>(terms[at / kSide])));
+    });
+  }
+  for (Index i = 0; i < panel.count; ++i) read_terms(p, panel.rows[i], keys, by_row + i * kSide);
+  transpose_rows(panel, terms);
+  for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+    store(values + at, with_term(load<kLanes>(values + at), load<kLanes>(terms + at)));
+  });
+}
+
+void Tile::draw(const Problem& p, const Panel& panel) {
+  const Range own = keys;
+  if (p.kept) {
+    for (Index i = 0; i < panel.count; ++i) {
+      const Bool* __restrict kept = panel.rows[i].kept;
+      float* __restrict row = by_row + i * kSide;
+      if (p.kept.differs_by_key()) {
+        for (Index j = 0; j < own.size(); ++j) row[j] = kept[own.start + j] ? 1.f : 0.f;
+      } else {
+        std::fill_n(row, own.size(), *kept ? 1.f : 0.f);
+      }
+    }
+    return transpose_rows(panel, factors);
+  }
+  const Dropout dropout = *p.dropout;
+  uint32_t seeds[kSide] = {};
+  for (Index i = 0; i < panel.count; ++i) seeds[i] = panel.rows[i].seed;
+  for (Index i = 0; i < panel.lanes; i += kLanes) {
+    float* at = factors + i;
+    for (Index key = own.start; key < own.stop; ++key, at += kSide) {
+      store(at, dropout.factor(load<kLanes>(seeds + i), key));
     }
   }
 }
 
-void Tile::apply_windows(const Panel& panel) {
+void Tile::multiply(const Panel& panel, float* values, const float* by) const {
+  for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+    const F a = load<kLanes>(values + at), b = load<kLanes>(by + at);
+    store(values + at, a == 0 ? a : b == 0 ? b : a * b);
+  });
+}
+
+void Tile::transpose_rows(const Panel& panel, float* to) {
+  std::fill(by_row + panel.count * kSide, by_row + panel.lanes * kSide, 0.f);
+  transpose_matrix(by_row, panel.lanes, keys.size(), kSide, to, kSide);
+}
+
+void Tile::apply_ranges(const Panel& panel) {
   int32_t starts[kSide] = {}, stops[kSide] = {};
   for (Index i = 0; i < panel.count; ++i) {
     starts[i] = panel.rows[i].keys.start;

@@ -4,13 +4,11 @@
 // reduction across lanes. The query heads that share a key head are rows of the same panels.
 #pragma once
 
-#include "problem.h"
+#include "bounds.h"
 #include "product.h"
 
 namespace jaxact::attention {
 
-// The rows of a panel, and the keys of a block.
-inline constexpr Index kSide = 64;
 inline constexpr Index kTileValues = kSide * kSide;
 // A block of keys is copied once for a chunk of up to this many panels.
 inline constexpr Index kMostPanels = 4;
@@ -50,7 +48,10 @@ inline Index work_of(const Problem& p) {
 
 struct Panel {
   // Takes the first kSide of a unit's `wanted` rows.
-  void select(const Problem& p, const Task& task, Index unit, Range wanted);
+  void select(const Problem& p, const Task& task, const Bounds& bounds, Index unit, Range wanted);
+
+  // Reads `queries`, by way of `by_row`. Says whether all are finite.
+  bool read_queries(const Problem& p, const Task& task, Arena& arena, float* by_row);
 
   // Copies an operand's rows times `factor`, and their transpose. Says whether all are finite.
   bool read(const FloatOperand& operand, const Task& task, Index width, float factor, float* by_row,
@@ -63,6 +64,14 @@ struct Panel {
   Row rows[kSide];
   Index count, lanes;  // The rows, and the same rounded up to whole vectors.
   Range any_row_sees, every_row_sees;
+  bool rows_share_terms;
+  float* queries;     // Scaled, as [width][row].
+  float tops[kSide];  // Each row's largest score, or that so far.
+
+  // These are there if the problem has `Bounds`.
+  const float* key_sizes;
+  const Extremes* biases[kSide];
+  float query_sizes[kSide];  // The sum of the sizes of each query's entries.
 };
 
 // The keys and values of one block, in float32.
@@ -87,26 +96,53 @@ class Tile {
   explicit Tile(Arena& arena)
       : scores(arena.take(kTileValues)),
         by_row(arena.take(kTileValues)),
-        terms_(arena.take(kTileValues)) {}
-  static constexpr Index kFloats = 3 * kTileValues;
+        cap_slopes(arena.take(kTileValues)),
+        factors(arena.take(kTileValues)) {}
+  static constexpr Index kFloats = 4 * kTileValues;
 
-  // Takes those of the `offered` keys that the panel may see. False if it sees none.
-  bool select(const Problem& p, const Task& task, const Panel& panel, Range offered);
+  // Takes those of the `offered` keys, from one block, that the panel may see. False if it sees
+  // none.
+  bool select(const Problem& p, const Panel& panel, Range offered);
 
-  // Computes `scores` from the panel's transposed queries, with -inf for the pairs ruled out.
-  void score(const Problem& p, const Task& task, const Panel& panel, const float* queries,
-             const Block& block);
+  bool has_low_bias() const { return has_low_bias_; }
+
+  // Whether all its scores are sure to be too far below the panel's tops for any weight.
+  bool has_no_weight(const Problem& p, const Panel& panel) const;
+
+  // Computes `scores`, with -inf for the pairs ruled out, and with a soft cap `cap_slopes` if
+  // asked.
+  void score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes);
+
+  // Computes the `factors` by which dropout multiplies the weights.
+  void draw(const Problem& p, const Panel& panel);
+
+  // Multiplies one tile by another. A 0 in either gives 0, and so hides a NaN.
+  void multiply(const Panel& panel, float* values, const float* by) const;
 
   float* const scores;
   float* const by_row;  // Room for a tile's transpose.
+  float* const cap_slopes;
+  float* const factors;
   Range keys{0, 0};
 
- private:
-  void add_terms(const Problem& p, const Task& task, const Panel& panel);
-  void apply_windows(const Panel& panel);
+  // Calls `f` with the offset of each vector.
+  template <class Visit>
+  JAXACT_INLINE void for_each_vector(const Panel& panel, Visit f) const {
+    const Index end = keys.size() * kSide, lanes = panel.lanes;
+    for (Index first = 0; first < end; first += kSide) {
+      for (Index at = first; at < first + lanes; at += kLanes) f(at);
+    }
+  }
 
-  float* const terms_;
-  bool has_terms_ = false;
+ private:
+  bool look_at_bias(const Panel& panel);
+  bool look_at_mask(const Problem& p, const Panel& panel);
+  void apply_cap(const Problem& p, const Panel& panel, bool with_slopes);
+  void add_terms(const Problem& p, const Panel& panel);
+  void apply_ranges(const Panel& panel);
+  void transpose_rows(const Panel& panel, float* to);  // Those in `by_row`.
+
+  bool has_terms_ = false, has_low_bias_ = false;
 };
 
 // The blocks in which a range of keys lies: `visit(keys)`.

@@ -133,25 +133,6 @@ void multiply_rows(const FewRows& p, const Patch& next) {
 
 // Weights stored as (out, in): the vectors run along the terms.
 
-// Adds each lane to its neighbour, first those of `a` and then those of `b`.
-template <class V, int... I>
-JAXACT_INLINE inline V add_neighbours(V a, V b, std::integer_sequence<int, I...>) {
-  return V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2]...} +
-         V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + 1]...};
-}
-
-// The sum of the lanes of each of four vectors.
-JAXACT_INLINE inline Floats<4> sum_each(const Lanes (&v)[kDots]) {
-  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
-  const Lanes groups =
-      add_neighbours(add_neighbours(v[0], v[1], kEach), add_neighbours(v[2], v[3], kEach), kEach);
-  Floats<4> total{};
-  unroll<kLanes / 4>([&](int g) JAXACT_INLINE {
-    total += Floats<4>{groups[4 * g], groups[4 * g + 1], groups[4 * g + 2], groups[4 * g + 3]};
-  });
-  return total;
-}
-
 // The terms that share their scales and zero points, in both operands that have blocks.
 Index block_of(const Scales& scales) { return std::min(scales.scale.terms, scales.zero.terms); }
 

@@ -185,6 +185,28 @@ JAXACT_INLINE inline void unroll(F f) {
   unroll(f, std::make_integer_sequence<int, N>{});
 }
 
+// Adds each lane to its neighbour, first those of `a` and then those of `b`.
+template <class V, int... I>
+JAXACT_INLINE inline V add_neighbours(V a, V b, std::integer_sequence<int, I...>) {
+  return V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2]...} +
+         V{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + 1]...};
+}
+
+// The sum of the lanes of each of four vectors.
+JAXACT_INLINE inline Floats<4> sum_each(const Floats<kLanes> (&v)[4]) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>{};
+  const Floats<kLanes> groups =
+      add_neighbours(add_neighbours(v[0], v[1], kEach), add_neighbours(v[2], v[3], kEach), kEach);
+  Floats<4> total{};
+  unroll<kLanes / 4>([&](int g) JAXACT_INLINE {
+    total += Floats<4>{groups[4 * g], groups[4 * g + 1], groups[4 * g + 2], groups[4 * g + 3]};
+  });
+  return total;
+}
+JAXACT_INLINE inline Floats<1> sum_each(const Floats<kLanes> (&v)[1]) {
+  return splat<1>(sum_lanes(v[0]));
+}
+
 // Covers `count` items with tiles of the given sizes, largest first: `f(size, start)`.
 template <int... Sizes, class F>
 JAXACT_INLINE inline void for_each_tile(Index count, F f) {

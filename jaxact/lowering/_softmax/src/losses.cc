@@ -104,11 +104,8 @@ void plan_logsumexp_grad(Attributes& attributes, Plan& plan) {
 
 // The targets of a row are `keep * labels + spread`.
 struct Smoothing {
-  Smoothing(Attributes& attributes, Index classes) : classes(classes) {
-    const double smoothing = attributes.real("smoothing");
-    keep = 1 - smoothing;
-    spread = smoothing / classes;
-  }
+  Smoothing(float smoothing, Index classes)
+      : classes(classes), keep(1 - smoothing), spread(smoothing / double(classes)) {}
 
   Index classes;
   float keep, spread;
@@ -118,14 +115,14 @@ struct Smoothing {
 struct Classes : Smoothing {
   using Label = int32_t;
   using Smoothing::Smoothing;
-  Index labels_per_row() const { return 1; }
+  static Index labels_per_row(Index) { return 1; }
 
   template <class Group, class T>
   F loss(Group& group, const Label* labels, const T* x, F top, F rest) const {
     labels += group.first();
     F loss = log_of_one_plus(rest);
-    if (keep > 0) loss -= keep * below(pick(group, labels, x), top);
-    if (spread > 0) {
+    if (keep != 0) loss -= keep * below(pick(group, labels, x), top);
+    if (spread != 0) {
       loss -= group.walk.template sum<1>([&](auto at) JAXACT_INLINE {
         return Several<1>{spread * below(at.get(x, kInfinity), top)};
       })[0];
@@ -166,7 +163,7 @@ struct Classes : Smoothing {
 struct Probabilities : Smoothing {
   using Label = float;
   using Smoothing::Smoothing;
-  Index labels_per_row() const { return classes; }
+  static Index labels_per_row(Index classes) { return classes; }
 
   template <class Group, class T>
   F loss(Group& group, const Label* all_labels, const T* x, F top, F rest) const {
@@ -204,15 +201,17 @@ struct Probabilities : Smoothing {
   }
 };
 
-// (logits, labels) -> (loss, rest), in float32
+// (logits, labels, smoothing) -> (loss, rest), in float32
 template <class T, class Kind>
 void plan_loss(Attributes& attributes, Plan& plan) {
   const Rows rows(attributes);
-  const Kind kind(attributes, rows.length);
   const auto logits = plan.operand<T>(rows.elements);
-  const auto labels = plan.operand<typename Kind::Label>(rows.count * kind.labels_per_row());
+  const auto labels =
+      plan.operand<typename Kind::Label>(rows.count * Kind::labels_per_row(rows.length));
+  const auto smoothing = plan.operand<float>(1);
   const auto loss = plan.result<float>(rows.count), rests = plan.result<float>(rows.count);
   rows.add_stage(plan, [=](const Task& task, auto&& group) {
+    const Kind kind(*task[smoothing], rows.length);
     const auto* x = group.read(task[logits]);
     const F top = top_of(group.walk, x), rest = maximum(rest_of(group.walk, x, top), F{});
     group.write_per_row(task[loss], kind.loss(group, task[labels], x, top, rest));
@@ -220,17 +219,19 @@ void plan_loss(Attributes& attributes, Plan& plan) {
   });
 }
 
-// (dy, logits, labels, rest) -> dlogits
+// (dy, logits, labels, smoothing, rest) -> dlogits
 template <class T, class Kind>
 void plan_loss_grad(Attributes& attributes, Plan& plan) {
   const Rows rows(attributes);
-  const Kind kind(attributes, rows.length);
   const auto dy = plan.operand<float>(rows.count);
   const auto logits = plan.operand<T>(rows.elements);
-  const auto labels = plan.operand<typename Kind::Label>(rows.count * kind.labels_per_row());
+  const auto labels =
+      plan.operand<typename Kind::Label>(rows.count * Kind::labels_per_row(rows.length));
+  const auto smoothing = plan.operand<float>(1);
   const auto rests = plan.operand<float>(rows.count);
   const auto result = plan.result<T>(rows.elements);
   rows.add_stage(plan, [=](const Task& task, auto&& group) {
+    const Kind kind(*task[smoothing], rows.length);
     const auto* x = group.read(task[logits]);
     group.write(task[result], [&](auto* dx) JAXACT_INLINE {
       kind.gradient(group, task[labels], x, group.read_per_row(task[rests]),

@@ -1,0 +1,76 @@
+// What becomes of a scaled product on its way to a weight, for all kernels. scores.py is alike.
+//
+//   score = with_term(capped(product), term)
+//   weight = softmax(score) * dropout.factor(seed, key)
+#pragma once
+
+#include "_native/src/exponential.h"
+
+namespace jaxact::attention {
+
+struct Capped {
+  F value, slope;
+};
+
+// `cap * tanh(product / cap)`, and its slope by the product. Neither cancels anywhere.
+class SoftCap {
+ public:
+  explicit SoftCap(double cap) : cap_(cap), rate_(-2 / cap) {}
+
+  float limit() const { return cap_; }
+
+  JAXACT_INLINE Capped operator()(F product) const {
+    using Bits = Vector<uint32_t, kLanes>;
+    const Bits sign = bit_cast<Bits>(product) & 0x80000000;
+    const F size = bit_cast<F>(bit_cast<Bits>(product) ^ sign);
+    const auto [e, less_one] = exp_and_expm1_nonpositive(size * rate_);
+    const F inverse = 1 / (1 + e), value = less_one * inverse * -cap_;
+    return {bit_cast<F>(bit_cast<Bits>(value) ^ sign), 4 * e * inverse * inverse};
+  }
+
+ private:
+  float cap_, rate_;
+};
+
+// A term is the bias, or -inf for a pair that is ruled out. That hides a NaN.
+JAXACT_INLINE inline F with_term(F score, F term) {
+  return term == -kInfinity ? term : score + term;
+}
+
+// Draws by a hash of the row's seed and the key's position, with MurmurHash3's constants.
+class Dropout {
+ public:
+  explicit Dropout(Attributes& attributes)
+      : least_kept_(attributes.integer("least_kept_draw", 0, 1 << kDrawnBits)),
+        factor_(attributes.real("kept_factor")) {}
+
+  JAXACT_INLINE F factor(Vector<uint32_t, kLanes> seeds, uint32_t key) const {
+    auto bits = seeds ^ key * 0x9e3779b9u;
+    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+    const auto draws = bit_cast<Ints<kLanes>>(bits >> (32 - kDrawnBits));
+    return draws >= least_kept_ ? splat<kLanes>(factor_) : F{};
+  }
+
+ private:
+  static constexpr int kDrawnBits = 24;
+
+  int32_t least_kept_;
+  float factor_;
+};
+
+// A row's softmax so far: its weights are `exp(score - top) / total`. It starts with the sink
+// alone, which is -inf if there is none.
+struct Normalizer {
+  JAXACT_INLINE static Normalizer of_sinks(F sinks) {
+    const F top = maximum(splat<kLanes>(kLeastTop), sinks);
+    return {top, exp_nonpositive(below(sinks, top))};
+  }
+
+  F top, total;
+};
+
+// A total is at least 1 unless its row is empty.
+inline float inverse_of_total(float total) { return 1 / std::max(total, 1.f); }
+
+}  // namespace jaxact::attention
