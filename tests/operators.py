@@ -287,7 +287,7 @@ _ATTENTION = Operator(
         call((3, 2, 4), (5, 2, 4), (5, 2, 4), mask=np.arange(5) != 2, local_window_size=1),
         call(*_HEADS, query_seq_lengths=[3, 1], key_value_seq_lengths=[0, 4]),
         call(*_HEADS, (3, 1), scale=0.125),
-        call(*_HEADS, (3, 1), (2,), scale=0.125, is_causal=True, query_offset=[2, -1]),
+        call(*_HEADS, (3, 1), (2,), scale=0.125, is_causal=True, query_offset=2),
     ],
     [
         (TypeError, "query_offset must be integers", call(*_HEADS, query_offset=1.0)),

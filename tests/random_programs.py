@@ -78,6 +78,14 @@ def zeroed_attention(x, w):
     return x + jnp.where(mask, jax.nn.softmax(scores), 0) * w[:, None, None] @ jnp.sin(x)
 
 
+def attention_of_today(x, w):
+    """With a soft cap, a sink and dropout."""
+    scores = jnp.where(CAUSAL, 2 * jnp.tanh(x @ (x * w).mT / 4), -1e9)
+    sinks = jnp.broadcast_to(w[:, None, None], (*scores.shape[:-1], 1)).astype(scores.dtype)
+    weights = jax.nn.softmax(jnp.concatenate([scores, sinks], -1))[..., :-1]
+    return jnp.where(MATRIX > 0, weights / 0.5, 0) @ jnp.sin(x)
+
+
 def loss(x, w):
     labels = np.arange(32).reshape(SHAPE[:-1]) % 4
     return x + optax.softmax_cross_entropy_with_integer_labels(x * w, labels)[..., None]
@@ -220,6 +228,7 @@ LAYERS = [
     lambda x, w: jax.nn.silu(jnp.einsum("oi,bhwi->bhwo", MATRIX * w, x) - w),
     folded_norm,
     zeroed_attention,
+    attention_of_today,
     # Near misses.
     partial(softmax, sum_axis=-2),
     lambda x, w: norm(x, w, -1, variance_axes=-2),

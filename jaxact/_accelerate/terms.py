@@ -85,6 +85,12 @@ class Term:
         own = axes.fresh(atom.aval.shape)
         return Term(self.graph, atom, own, self.rounding, self, (own, labels))
 
+    def operand(self, index: int, axis: int, label: axes.Label) -> "Term":
+        """The use of an operand of its equation that has its own axes, but for one."""
+        assert self.equation is not None
+        labels = (*self.labels[:axis], label, *self.labels[axis + 1 :])
+        return self._reading(self.equation.invars[index], labels)
+
     def moves(self, *, may_round: bool = True) -> list["Term"]:
         """Itself, and in turn each term that it is moved from."""
         path = [self]
@@ -218,7 +224,7 @@ def _keeps_values(cast: JaxprEqn, rounding: np.dtype | None) -> bool:
 class Step(NamedTuple):
     """What an equation does to the value that runs through it."""
 
-    kind: str  # "shift", "factor", "power", "mask" or "other".
+    kind: str  # "shift", "factor", "power", "mask", "tanh" or "other".
     equation: JaxprEqn
     term: Term | None = None  # What is added or multiplied, or the mask.
     weight: float = 1  # Its sign or exponent. For a mask, -1 if the value stays where it is false.
@@ -250,6 +256,8 @@ def _steps_of(term: Term, equation: JaxprEqn, value: Any) -> tuple[Term, list[St
             return None
         (fill, own), sign = (cases, 1) if cases[1].atom is value else (cases[::-1], -1)
         return own, [Step("mask", equation, mask, sign, fill)]
+    if _kind(equation)[1] == "tanh":
+        return term._operands(equation)[0], [Step("tanh", equation)]
     is_product = (parts := term.parts(PRODUCT)) is not None
     if (parts := parts or term.parts(SUM)) is None or all(x.atom is not value for x, _ in parts):
         return None

@@ -98,6 +98,13 @@ def in_equinox():
     return jax.vmap(block, (None, 0)), (randomized(shapes), IMAGES[:, 0])
 
 
+GEMMA_2 = {
+    "attention_logit_soft_cap": 0.5,
+    "use_post_attention_norm": True,
+    "use_post_ffw_norm": True,
+    "use_sliding_window_attention": True,
+    "sliding_window_size": 3,
+}
 BERT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 LLAMA = {**BERT, "num_key_value_heads": 1, "max_position_embeddings": 8}
 DISTILBERT = {"dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
@@ -163,6 +170,20 @@ ARCHITECTURES = {
     ),
     "Haiku transformer": (lambda: in_haiku(haiku_transformer, IMAGES[:, 0]), 1, 2),
     "Haiku ResNet": (lambda: in_haiku(haiku_resnet, IMAGES), 0, 4),
+    "keras-hub Gemma 2": (
+        lambda: in_keras_hub("GemmaBackbone", 32, 2, 2, 1, 8, 8, 4, **GEMMA_2),
+        2,
+        9,
+    ),
+    "keras-hub gpt-oss": (lambda: in_keras_hub("GptOssBackbone", 32, 1, 2, 8, 8, 1, 2), 1, 3),
+    "DistilBERT with dropout": (
+        lambda: in_transformers(
+            "FlaxDistilBertModel", train=True, dim=8, n_layers=1, n_heads=2, hidden_dim=8
+        ),
+        1,
+        3,
+    ),
+    "BERT with dropout": (lambda: in_transformers("FlaxBertModel", train=True, **BERT), 1, 3),
     "Equinox transformer": (in_equinox, 1, 2),
 }
 
@@ -202,17 +223,3 @@ def test_a_training_step_is_swapped_whole_and_computes_the_same(name):
     assert_close(
         *([x for x in jax.tree.leaves(y) if x.dtype == np.float32] for y in (got, want)), 2e-4
     )
-
-
-def test_a_soft_cap_is_reported():
-    fn, args = in_keras_hub("GemmaBackbone", 32, 1, 2, 1, 8, 8, 4, attention_logit_soft_cap=50.0)
-    (left,) = left_besides_small_products(accelerate(fn), *args)
-    assert left.operator == "dot_product_attention" and "`tanh`" in left.reason
-    assert "soft cap" in left.reason and "keras" in left.source
-
-
-def test_dropout_is_reported():
-    fn, args = in_transformers("FlaxBertModel", train=True, **BERT)
-    (left,) = left_besides_small_products(accelerate(fn), *args)
-    assert left.operator == "dot_product_attention" and "dropout" in left.reason
-    assert "flax/linen/attention.py" in left.source

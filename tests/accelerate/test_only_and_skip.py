@@ -243,15 +243,15 @@ def test_explain_lists_what_was_left_and_why(operator):
     assert pickle.loads(pickle.dumps(explanation)).left == explanation.left
 
 
-def capped(x):
-    scores = jnp.tanh(x @ x.mT)  # Stops here.
+def capped_bias(x):
+    scores = jnp.tanh(x @ x.mT + 1)  # Stops here.
     return jax.nn.softmax(scores) @ x
 
 
-def with_dropout(x):
+def with_noise(x):
     weights = jax.nn.softmax(x @ x.mT)
-    is_kept = jax.random.bernoulli(jax.random.key(0), 0.9, weights.shape)
-    weights = jnp.where(is_kept, weights, 0)  # Stops here.
+    noise = jax.random.uniform(jax.random.key(0), weights.shape)
+    weights = weights * noise  # Stops here.
     return weights @ x
 
 
@@ -274,8 +274,8 @@ def unshifted(x):
 @pytest.mark.parametrize(
     "fn, operator, stop",
     [
-        (capped, "dot_product_attention", "tanh"),
-        (with_dropout, "dot_product_attention", "select_n"),
+        (capped_bias, "dot_product_attention", "tanh"),
+        (with_noise, "dot_product_attention", "mul"),
         (unbiased, "norm", "div"),
         (eps_outside, "norm", "add"),
         (unshifted, "softmax", "exp"),

@@ -4,6 +4,7 @@ from functools import partial
 
 import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,6 +107,29 @@ def mean_square(x):
 def with_weights(q, k, v):
     p = jax.nn.softmax(q @ k.mT)
     return p @ v, p
+
+
+def dropped(weights, rate=0.4):
+    return jnp.where(jax.random.bernoulli(KEY, 1 - rate, weights.shape), weights / (1 - rate), 0)
+
+
+with_dropout = partial(
+    nn.dot_product_attention, dropout_rng=KEY, dropout_rate=0.3, broadcast_dropout=False
+)
+
+
+def with_column(q, k, v, first=False, kept=np.s_[:-1], mask=None, shift=0):
+    scores = q @ k.mT if mask is None else jnp.where(mask, q @ k.mT, -1e9)
+    sinks = jnp.broadcast_to(jnp.sin(v[0, :, :1, :1]) + shift, (*scores.shape[:-1], 1))
+    joined = jnp.concatenate([sinks, scores] if first else [scores, sinks], -1)
+    return jax.nn.softmax(joined)[..., kept] @ v
+
+
+def with_term(q, k, v, term=jnp.exp):
+    scores, sinks = q @ k.mT, jnp.sin(v[:1, :, :1, :1])
+    top = jnp.maximum(scores.max(-1, keepdims=True), sinks)
+    weights = jnp.exp(scores - top)
+    return weights / (weights.sum(-1, keepdims=True) + term(sinks - top)) @ v
 
 
 def with_exponentials(x, *_):
@@ -318,7 +342,8 @@ CASES = {
     "after an added mask": (zeroed(lambda m, s, low: s + (1.0 - m) * low, jnp.multiply), ATTENTION),
     "after a mild one": (zeroed(lambda m, s, _: s + (1.0 - m) * -2, jnp.multiply), ATTENTION),
     "where the mask holds": (zeroed(jnp.where, lambda p, m: jnp.where(m, 0, p)), ATTENTION),
-    "by another mask": (zeroed(jnp.where, lambda p, m: p * (Y > 0)), ["softmax"]),
+    "by another mask": (zeroed(jnp.where, lambda p, m: p * (Y > 0)), ATTENTION),
+    "by numbers for each key": (zeroed(jnp.where, lambda p, m: p * Y), ["softmax"]),
     "for some queries": (
         zeroed(jnp.where, lambda p, m: jnp.where(Y[..., :1] > 0, p, 0)),
         ATTENTION,
@@ -331,7 +356,7 @@ CASES = {
     "a softmax over the queries": (partial(attend, axis=-2), ["softmax"]),
     "a sum over the queries": (partial(attend, spec="bhts,bhtd->bhsd"), ["softmax"]),
     "values for each query": (partial(attend, spec="bhts,bhts->bht"), ["softmax"]),
-    "capped scores": (partial(attend, scores=jnp.sin), ["softmax"]),
+    "curved scores": (partial(attend, scores=jnp.sin), ["softmax"]),
     "rounded weights": (
         partial(attend, weights=lambda p: p.astype(jnp.bfloat16).astype(np.float32)),
         ["softmax"],
@@ -339,8 +364,59 @@ CASES = {
     "its weights are needed": (with_weights, ["softmax"]),
     "dropout on the weights": (
         partial(nn.dot_product_attention, dropout_rng=KEY, dropout_rate=0.5),
+        ATTENTION,
+    ),
+    "dropout, with queries that have no key": (
+        partial(with_dropout, mask=HOLED),
+        ATTENTION,
+    ),
+    "dropout with a bias and a mask": (partial(with_dropout, bias=Y, mask=HOLED), ATTENTION),
+    "dropout beside -inf": (
+        partial(attend, scores=lambda s: jnp.where(MASK, s, -np.inf), weights=dropped),
+        ATTENTION,
+    ),
+    "dropout of zeroed weights": (
+        zeroed(jnp.where, lambda p, m: dropped(jnp.where(m, p, 0))),
+        ATTENTION,
+    ),
+    "dropout beside where": (
+        lambda q, k, v: dropped(jax.nn.softmax(q @ k.mT, where=HOLED)) @ v,
+        ATTENTION,
+    ),
+    "Haiku's dropout": (partial(attend, weights=partial(hk.dropout, KEY, 0.3)), ATTENTION),
+    "a traced rate": (
+        lambda q, k, v: attend(
+            q, k, v, weights=partial(dropped, rate=jnp.sin(q[0, 0, 0, 0]) ** 2 / 2)
+        ),
+        ATTENTION,
+    ),
+    "a soft cap": (partial(attend, scores=lambda s: jnp.tanh(s / 2) * 2), ATTENTION),
+    "a cap, then all else": (
+        partial(
+            attend, scores=lambda s: jnp.where(HOLED, Y - 3 * jnp.tanh(s * Z[..., :1]), LOWEST) / 2
+        ),
+        ATTENTION,
+    ),
+    "a cap of the bias": (partial(attend, scores=lambda s: jnp.tanh(s + Y)), ["tanh", "softmax"]),
+    "a cap for each query": (
+        partial(attend, scores=lambda s: jnp.tanh(s) * Y[..., :1]),
+        ["tanh", "softmax"],
+    ),
+    "the maximum subtracted first": (
+        partial(attend, scores=lambda s: s - lax.stop_gradient(s.max(-1, keepdims=True))),
+        ATTENTION,
+    ),
+    "the maximum of the queries": (
+        partial(attend, scores=lambda s: s - s.max(-2, keepdims=True)),
         ["softmax"],
     ),
+    "a sink as a column": (with_column, ATTENTION),
+    "a sink as the first column": (partial(with_column, first=True, kept=np.s_[1:]), ATTENTION),
+    "a sink and a mask": (partial(with_column, mask=HOLED), ATTENTION),
+    "a sink as low as the mask": (partial(with_column, mask=HOLED, shift=-1e9), ATTENTION),
+    "a key's weight cut off": (partial(with_column, kept=np.s_[1:]), ["softmax"]),
+    "a sink in the sum": (with_term, ATTENTION),
+    "another term in the sum": (partial(with_term, term=jnp.exp2), []),
 }
 
 
@@ -435,6 +511,14 @@ def test_a_query_with_no_key_keeps_the_source_s_result(scores):
     assert swapped(fn, X, Y, Z) == ATTENTION
     with on_cpu():
         assert_close(*quick_jit(lambda *a: (accelerate(fn)(*a), fn(*a)))(X, Y, Z))
+
+
+def test_a_traced_rate_of_dropout_may_be_one():
+    def fn(rate):
+        return attend(X, Y, Z, weights=partial(dropped, rate=rate))
+
+    assert swapped(fn, np.float32(1)) == ATTENTION
+    assert not quick_jit(accelerate(fn))(np.float32(1)).any()
 
 
 def test_a_label_out_of_range_stays_nan():

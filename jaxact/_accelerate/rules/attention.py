@@ -1,4 +1,4 @@
-"""Attention: a product, any run of scales, biases and masks, a softmax, and a second product."""
+"""Attention: a product, a run of scales, a cap, biases and masks, a softmax, and a product."""
 
 import functools
 import math
@@ -17,14 +17,16 @@ from jaxact._accelerate.axes import Labels, size_of
 from jaxact._accelerate.graph import Graph, Way
 from jaxact._accelerate.matches import Match, Read, Swap, check_spanning, joined
 from jaxact._accelerate.misses import LeftToJax
-from jaxact._accelerate.patterns import Found
-from jaxact._accelerate.terms import Step, Term, run_along
+from jaxact._accelerate.rules.attention_weights import KEYS, WIDTH, check_steps, middle_of
+from jaxact._accelerate.terms import PRODUCT, Step, Term, flattened, run_along
+from jaxact.lowering._attention.scores import sees_a_key
 from jaxact.lowering._core.arrays import widen
 from jaxact.primitives._attention.filled import Scores, filled_attention, highest_fill
+from jaxact.primitives._attention.functions import LARGEST_CAP
+from jaxact.primitives._attention.programs import is_half
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._core.sizes import is_static
 
-_WIDTH, _KEYS = 0, 1
 # A wider product is no attention head, and gains nothing from tiles of scores.
 _WIDEST_HEAD = 512
 
@@ -43,8 +45,7 @@ class _Change(NamedTuple):
 
 
 def attention(way: Way, graph: Graph) -> Swap | None:
-    middle = next((i for i, e in enumerate(way[1:-1], 1) if graph.name(e) == "softmax"), None)
-    if middle is None:
+    if not any(e.primitive is lax.exp_p or graph.name(e) == "softmax" for e in way):
         return None
     y = Term.of_result(graph, way[-1])
     side = int(way[-2].outvars[0] is way[-1].invars[1])
@@ -52,45 +53,49 @@ def attention(way: Way, graph: Graph) -> Swap | None:
     second = y.operation()
     assert second is not None
     weights, value = second.operands[side], second.operands[1 - side]
-    weights, after = run_along(way[middle:-1], weights)
-    _check_steps(after, ("factor", "mask"), "its weights are changed after the softmax")
-    softmax = weights.named()
-    assert softmax is not None
-    logits, *where = softmax.operands
-    start = next((i for i, equation in enumerate(way) if equation.outvars[0] is logits.atom), None)
-    if start is None:
+    if (middle := middle_of(way[:-1], weights, graph)) is None:
         return None
-    scores, before = run_along(way[: start + 1], logits)
-    _check_steps(before, ("factor", "shift", "mask"), "its scores are changed, as by a soft cap")
+    scores, before = run_along(way[: middle.start + 1], middle.scores)
+    reason = "its scores are changed, and not by a scale, a soft cap, a bias or a mask"
+    check_steps(before, ("factor", "tanh", "shift", "mask"), reason)
     first = scores.operation()
     assert first is not None
 
     terms = {"left": first.operands[0], "right": first.operands[1], "value": value}
-    found = Found.nothing().reducing(_WIDTH, first.reduced).reducing(_KEYS, softmax.reduced)
+    found = middle.found.reducing(WIDTH, first.reduced).reducing(KEYS, second.reduced)
+    after = [part for step in middle.after for part in _with_mask_apart(step)]
     on_scores, on_weights = ([_named(step, terms) for step in steps] for steps in (before, after))
-    present = [flag for mask in where for flag in _flags(mask, terms)]
-    match = Match(found.reducing(_KEYS, second.reduced).adding(terms), y)
-    precision = _precision(way[0], way[-1])
-    return _Attention(match, on_scores, on_weights, present, precision, graph).swap()
+    present = [flag for mask in middle.where for flag in _flags(mask, terms)]
+    match = Match(found.adding(terms), y)
+    return _Attention(match, on_scores, on_weights, present, _precision(way[0], way[-1])).swap()
 
 
-def _check_steps(steps: Sequence[Step], kinds: Sequence[str], reason: str) -> None:
-    for step in reversed(steps):
-        if step.kind not in kinds:
-            raise LeftToJax(reason, step.equation)
+def _booleans_in(factor: Term) -> Term | None:
+    """Those that it is cast from. A product with them is a mask too."""
+    kind, operands, _ = factor.origin().operation() or (None, (), None)
+    is_cast = kind == "convert_element_type" and operands[0].atom.aval.dtype == bool
+    return operands[0] if is_cast else None
+
+
+def _with_mask_apart(step: Step) -> list[Step]:
+    """Dropout may be a product with `mask / keep_rate`."""
+    if step.kind != "factor" or step.term is None:
+        return [step]
+    parts = list(flattened(step.term, PRODUCT, lambda term: term.constant is None, step.weight))
+    if any(abs(weight) != 1 for _, weight in parts) or not any(_booleans_in(x) for x, _ in parts):
+        return [step]
+    return [step._replace(term=term, weight=weight) for term, weight in parts]
 
 
 def _named(step: Step, terms: dict[str, Term]) -> _Change:
     """Enters the step's operands in `terms`."""
-    assert step.term is not None
+    if step.term is None:
+        return _Change(step, "")
     terms[name := str(len(terms))] = step.fill or step.term
     if step.kind == "mask":
         return _Change(step, name, list(_flags(step.term, terms, step.weight < 0)))
-    # A product with booleans is a mask too.
-    kind, operands, _ = step.term.origin().operation() or (None, (), None)
-    is_cast = kind == "convert_element_type" and operands[0].atom.aval.dtype == bool
-    is_mask = is_cast and (step.kind, step.weight) == ("factor", 1)
-    return _Change(step, name, list(_flags(operands[0], terms)) if is_mask else ())
+    mask = _booleans_in(step.term) if (step.kind, step.weight) == ("factor", 1) else None
+    return _Change(step, name, () if mask is None else list(_flags(mask, terms)))
 
 
 def _flags(mask: Term, terms: dict[str, Term], is_negated: bool = False) -> Iterator[_Flag]:
@@ -124,11 +129,11 @@ class _Heads:
     """The part that each atom plays, so that the operands keep their layout where they can."""
 
     def __init__(self, match: Match) -> None:
-        is_left = not set(match.reduced[_KEYS]).isdisjoint(match.operands["left"].atoms)
+        is_left = not set(match.reduced[KEYS]).isdisjoint(match.operands["left"].atoms)
         self.names = ["right", "left", "value"] if is_left else ["left", "right", "value"]
         query, key, value = (match.operands[name].atoms for name in self.names)
-        self.keys = tuple(atom for atom in key if atom in match.reduced[_KEYS])
-        self.width = tuple(atom for atom in key if atom in match.reduced[_WIDTH])
+        self.keys = tuple(atom for atom in key if atom in match.reduced[KEYS])
+        self.width = tuple(atom for atom in key if atom in match.reduced[WIDTH])
         shared = [atom for atom in key if atom in match.result]
         first_key = key.index(self.keys[0]) if self.keys else len(key) - len(self.width)
         self.batch: list[Labels] = [(atom,) for atom in shared if key.index(atom) < first_key]
@@ -141,9 +146,9 @@ class _Heads:
 
         others = (x.atoms for name, x in match.operands.items() if name != "value")
         if not (
-            set(self.keys) == set(match.reduced[_KEYS])
+            set(self.keys) == set(match.reduced[KEYS])
             and set(self.keys).isdisjoint([*query, *match.result])
-            and set(self.width) == set(match.reduced[_WIDTH])
+            and set(self.width) == set(match.reduced[WIDTH])
             and all(set(self.value_width).isdisjoint(atoms) for atoms in others)
         ):
             raise LeftToJax("its axes are not those of queries, keys and values")
@@ -169,9 +174,8 @@ class _Attention:
         after: Sequence[_Change],
         present: Sequence[_Flag],
         precision: lax.Precision,
-        graph: Graph,
     ) -> None:
-        self._match, self._operands, self._graph = match, match.operands, graph
+        self._match, self._operands = match, match.operands
         if not is_static(*(atom.size for x in match.operands.values() for atom in x.atoms)):
             raise LeftToJax("its sizes are symbolic")
         self._heads, self._precision = _Heads(match), precision
@@ -183,6 +187,9 @@ class _Attention:
             factor = self._operands[name].constant if step.kind == "factor" else None
             if factor is not None and not 0 < abs(factor) < np.inf:
                 raise LeftToJax("a factor is 0 or not finite", step.equation)
+        self._check_cap()
+        if "sink" in self._operands and self._has_keys("sink"):
+            raise LeftToJax("its sink differs between the keys")
         for change in self._before:
             self._check_on_scores(change)
         for change in self._after:
@@ -197,9 +204,24 @@ class _Attention:
             atom in self._heads.keys for name in names for atom in self._operands[name].atoms
         )
 
+    def _check_cap(self) -> None:
+        kinds = [change.step.kind for change in self._before]
+        if "tanh" not in kinds:
+            return
+        place = kinds.index("tanh")
+        equation, cap = self._before[place].step.equation, 1.0
+        if set(kinds[:place]) - {"factor"} or kinds.count("tanh") > 1:
+            raise LeftToJax("its soft cap follows a bias, a mask or another cap", equation)
+        for step, name, _ in self._before[place:]:
+            if step.kind == "factor":
+                cap *= abs(self._operands[name].constant or np.inf) ** step.weight
+        if not 1 / LARGEST_CAP <= cap <= LARGEST_CAP:
+            raise LeftToJax("its soft cap is not a constant from 1e-30 to 1e30", equation)
+
     def _check_on_scores(self, change: _Change) -> None:
-        step, operand = change.step, self._operands[change.name]
+        step = change.step
         if step.kind == "mask":
+            operand = self._operands[change.name]
             highest = highest_fill(operand.dtype)
             if operand.constant is None or not operand.constant <= highest:
                 reason = f"masked scores are not set to a constant of {highest:.0e} or less"
@@ -211,25 +233,15 @@ class _Attention:
         step = change.step
         if step.kind == "mask" and self._operands[change.name].constant != 0:
             raise LeftToJax("masked weights are not set to 0", step.equation)
-        names = [flag.name for flag in change.flags]
-        is_mask = bool(names) and all(map(self._masks_scores, names))
-        if self._has_keys(*(names or [change.name])) and not is_mask:
-            raise LeftToJax("its weights are changed, as by dropout", step.equation)
+        if not change.flags and self._has_keys(change.name):
+            raise LeftToJax(
+                "its weights have a factor that differs between the keys", step.equation
+            )
 
-    def _masks_scores(self, name: str) -> bool:
-        """Whether a mask or a bias of the scores is made of that operand."""
-        flags = [*self._present, *(flag for change in self._before for flag in change.flags)]
-        names = [*(flag.name for flag in flags), *(change.name for change in self._before)]
-        used = [self._operands[name].source for name in names]
-        made_of = [*used, *(x for y in used for e in self._graph.before(y, 4) for x in e.invars)]
-        return any(atom is self._operands[name].source for atom in made_of)
-
-    def _identities(self, flags: Sequence[_Flag]) -> set[tuple[Any, ...]]:
-        """What is equal for two lists of flags just if they are the same beside `where=`."""
-        pairs = (
-            (self._operands[name], is_negated) for name, is_negated in (*self._present, *flags)
-        )
-        return {(id(x.source), x.atoms, is_negated) for x, is_negated in pairs}
+    def _identity(self, flag: _Flag) -> tuple[Any, ...]:
+        """What is equal for two flags just if they are the same."""
+        operand = self._operands[flag.name]
+        return id(operand.source), operand.atoms, flag.is_negated
 
     def _mask(self, flags: Sequence[_Flag], read: Read, axes: Sequence[Labels]) -> Array:
         masks = [self._operands[name].within(read, axes).astype(bool) for name, _ in flags]
@@ -249,6 +261,9 @@ class _Attention:
     def _scores(self, read: Read) -> Scores:
         axes, scores = self._heads.scores, Scores()
         for change in self._before:
+            if change.step.kind == "tanh":
+                scores = scores.capped()
+                continue
             scores = scores.in_at_least(self._operands[change.name].dtype)
             if change.step.kind == "mask":
                 fill = self._operands[change.name].constant
@@ -259,14 +274,21 @@ class _Attention:
                 scores = scores.scaled(self._value(change, read, axes))
         if self._present:
             scores = scores.masked(self._mask(self._present, read, axes), -np.inf)
+        if (sink := self._operands.get("sink")) is not None:
+            scores = scores._replace(sinks=sink.within(read, axes).astype(sink.dtype))
+        return self._with_zeroing(scores, read)
+
+    def _with_zeroing(self, scores: Scores, read: Read) -> Scores:
         zeroing = [f for change in self._after for f in change.flags if self._zeroes_keys(change)]
         masking = [f for change in self._before if change.step.kind == "mask" for f in change.flags]
-        if not self._present and not zeroing:
-            return scores
+        zeroing += self._present
+        masks = set(map(self._identity, (*masking, *self._present)))
         # If the very mask of the scores zeroes the weights, a query without keys simply gets 0.
-        if self._identities(zeroing) == self._identities(masking):
-            return scores._replace(kept=scores.mask)
-        return scores._replace(kept=self._mask([*self._present, *zeroing], read, axes))
+        if masks and masks <= set(map(self._identity, zeroing)):
+            scores = scores._replace(zeroes_masked=True)
+            zeroing = [flag for flag in zeroing if self._identity(flag) not in masks]
+        kept = self._mask(zeroing, read, self._heads.scores) if zeroing else None
+        return scores._replace(kept=kept)
 
     def _zeroes_keys(self, change: _Change) -> bool:
         return self._has_keys(*(flag.name for flag in change.flags))
@@ -274,16 +296,27 @@ class _Attention:
     def _run(self, read: Read) -> Array:
         heads = self._heads
         dtype = self._match.widest_type(*heads.names)
-        pairs = zip(heads.names, heads.layouts, strict=True)
+        operands = [self._operands[name] for name in heads.names]
+        # A cache in half precision stays so.
+        dtypes = [
+            dtype,
+            *(x.source_type if is_half(x.source_type) else dtype for x in operands[1:]),
+        ]
         query, key, value = (
-            self._operands[name].spanning(read, axes, dtype) for name, axes in pairs
+            x.spanning(read, axes, own)
+            for x, axes, own in zip(operands, heads.layouts, dtypes, strict=True)
         )
         with jax.numpy_dtype_promotion("standard"):  # Biases and scales may differ in type.
-            y = filled_attention(query, key, value, self._scores(read), self._precision)
+            scores = self._scores(read)
+            y = filled_attention(query, key, value, scores, self._precision)
         # What is the same for all keys of a query applies to its result.
         for change in self._after:
             if change.step.kind == "mask" and not self._zeroes_keys(change):
                 y = jnp.where(self._mask(change.flags, read, [*heads.rows, ()]), y, 0)
             elif not self._zeroes_keys(change):
-                y = widen(y) * self._value(change, read, [*heads.rows, ()])
+                factor = self._value(change, read, [*heads.rows, ()])
+                if scores.kept is not None and change.step.weight < 0 and isinstance(factor, Array):
+                    # A rate of dropout that is traced may be 1.
+                    factor = jnp.where(sees_a_key(scores.kept), factor, 0)
+                y = widen(y) * factor
         return y

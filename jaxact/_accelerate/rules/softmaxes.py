@@ -28,7 +28,7 @@ _pattern = partial(
 )
 
 
-def _top(x: Array, where: Array | None) -> Array:
+def top_of(x: Array, where: Array | None) -> Array:
     """The maximum, as `jax.nn` takes it and as people do."""
     top = _masked(x, where, -np.inf).max()
     top = either(jnp.maximum(-np.inf, top), top)
@@ -46,21 +46,21 @@ def _masked(x: Array, where: Array | None, fill: float) -> Array:
 
 @_with_and_without_mask
 def _softmax(x: Array, where: Array | None) -> Array:
-    weights = jnp.exp(_masked(x, where, -np.inf) - _top(x, where))
+    weights = jnp.exp(_masked(x, where, -np.inf) - top_of(x, where))
     return _masked(weights / _masked(weights, where, 0).sum(), where, 0)
 
 
 @_with_and_without_mask
 def _log_softmax(x: Array, where: Array | None) -> Array:
-    shifted = _masked(x, where, -np.inf) - _top(x, where)
+    shifted = _masked(x, where, -np.inf) - top_of(x, where)
     return _masked(shifted - jnp.log(_masked(jnp.exp(shifted), where, 0).sum()), where, -np.inf)
 
 
 @_with_and_without_mask
 def _logsumexp(x: Array, where: Array | None) -> Array:
     x = _masked(x, where, 0)
-    total = _masked(jnp.exp(x - _top(x, where)), where, 0).sum()
-    return jnp.log(either(jnp.abs(total), total)) + _top(x, where)
+    total = _masked(jnp.exp(x - top_of(x, where)), where, 0).sum()
+    return jnp.log(either(jnp.abs(total), total)) + top_of(x, where)
 
 
 _NORMALISED = _pattern(lambda x: jnp.exp(x) / jnp.exp(x).sum())

@@ -5,6 +5,7 @@ with a score far above that number.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxact.lowering._attention.scores import sees_a_key
+from jaxact.lowering._attention.scores import sees_a_key, with_sinks
 from jaxact.lowering._core.arrays import to_rank, widen
-from jaxact.primitives._attention.functions import dot_product_attention
+from jaxact.primitives._attention import operators
 from jaxact.primitives._core.avals import vary_together
 from jaxact.primitives._core.programs import jitted
+from jaxact.shapes._attention import AttentionOptions, Operands
 
 # A block that is spelled out stays in the cache, if that leaves its products enough rows.
 _SCORES_PER_BLOCK, _LEAST_QUERIES = 2**18, 32
@@ -33,17 +35,19 @@ def highest_fill(dtype: DTypeLike) -> float:
 
 
 class Scores(NamedTuple):
-    """`where(mask, scale * product + bias, fill)`. Weights are zeroed where `kept` is false.
+    """`where(mask, capped(scale * product) + bias, fill)`, and what else makes the weights.
 
-    Its arrays have the scores' rank. A scale or a fill that is known is a Python float. `kept` is
-    the very object `mask` if the two are known to be equal.
+    Its arrays have the scores' rank. A scale or a fill that is known is a Python float.
     """
 
     scale: Any = 1.0
+    soft_cap: float | None = None
     bias: Array | None = None
     mask: Array | None = None
     fill: Any = -np.inf
-    kept: Array | None = None
+    sinks: Array | None = None
+    zeroes_masked: bool = False  # Whether the weights are zeroed where `mask` is false.
+    kept: Array | None = None  # They are also where this is false, as by dropout.
 
     def in_at_least(self, dtype: DTypeLike) -> "Scores":
         """For a step in that type, at which a narrower bias or fill could overflow."""
@@ -59,7 +63,12 @@ class Scores(NamedTuple):
     def scaled(self, factor: Any) -> "Scores":
         bias = None if self.bias is None else self.bias * factor
         fill = self.fill if self.mask is None else self.fill * factor
-        return self._replace(scale=self.scale * factor, bias=bias, fill=fill)
+        cap = None if self.soft_cap is None else self.soft_cap * abs(factor)
+        return self._replace(scale=self.scale * factor, soft_cap=cap, bias=bias, fill=fill)
+
+    def capped(self) -> "Scores":
+        """Their tanh. They have only been scaled so far, and any later factor is known."""
+        return self._replace(soft_cap=1.0)
 
     def masked(self, mask: Array, fill: Any) -> "Scores":
         if self.mask is None:
@@ -72,73 +81,92 @@ class Scores(NamedTuple):
 def filled_attention(
     query: Array, key: Array, value: Array, scores: Scores, precision: lax.Precision
 ) -> Array:
-    """`where(kept, softmax(scores), 0) @ value`."""
-    scale, bias, mask, fill, kept = scores
+    """The weights that `scores` describes, times the values."""
+    scale, soft_cap, bias, mask, fill, sinks, zeroes_masked, kept = scores
     if not isinstance(scale, float):
-        query, key, value = map(widen, (query, key, value))
+        query = widen(query)
         query, scale = query * jnp.swapaxes(scale, -2, -3).astype(query.dtype), 1.0
-    heads, options = (query, key, value), {"scale": scale, "precision": precision}
+    x = Operands(query, key, value, bias, mask, kept, sinks=sinks)
+    options = AttentionOptions(scale, precision, soft_cap=soft_cap)
+    if isinstance(fill, float) and fill == -np.inf:
+        return _fused(x, options, "zero" if zeroes_masked else "nan")
     is_low = isinstance(fill, float) and fill <= highest_fill(query.dtype) / _SLACK
-    if is_low and (bias is None or fill == -np.inf) and (kept is None or kept is mask):
-        keyless = "zero" if kept is not None else "mean" if fill > -np.inf else "nan"
-        return _fused(*heads, bias, mask, keyless=keyless, **options)
+    if is_low and bias is None and sinks is None:
+        return _fused(x, options, "zero" if zeroes_masked else "mean")
     ones = (1,) * query.ndim
-    options["zeroes_only_masked"] = kept is None or kept is mask
     bias = jnp.zeros(ones, widen(query).dtype) if bias is None else bias
-    mask = jnp.ones(ones, bool) if mask is None else mask
-    fill = to_rank(jnp.asarray(fill, bias.dtype), query.ndim)
-    return _checked(*heads, bias, mask, fill, kept, **options)
+    x = x._replace(bias=bias, mask=jnp.ones(ones, bool) if mask is None else mask)
+    return _checked(x, to_rank(jnp.asarray(fill, bias.dtype), query.ndim), options, zeroes_masked)
 
 
-@jitted("zeroes_only_masked", "scale", "precision")
+@jitted("options", "zeroes_masked")
 def _checked(
-    *arrays: Array, zeroes_only_masked: bool, scale: float, precision: lax.Precision
+    x: Operands[Array], fill: Array, options: AttentionOptions, zeroes_masked: bool
 ) -> Array:
-    """`_fused`, or the formula itself if a hidden key has any weight."""
+    """`_fused`, or the formula itself if a masked key has any weight."""
     # Devices may take different branches, so no gradient may be summed over them inside one.
-    leaves, tree = jax.tree.flatten(arrays)
-    *heads, bias, mask, fill, kept = arrays = jax.tree.unflatten(tree, vary_together(*leaves))
-    visible = mask if zeroes_only_masked else mask & kept
-    hidden = fill if zeroes_only_masked else jnp.where(mask, bias, fill)
-    top = jnp.where(visible, -np.inf, hidden).max(-1, keepdims=True)
+    leaves, tree = jax.tree.flatten((x, fill))
+    x, fill = jax.tree.unflatten(tree, vary_together(*leaves))
+    assert x.bias is not None and x.mask is not None
+    top = jnp.where(x.mask, -np.inf, fill).max(-1, keepdims=True)
+    is_low = top <= highest_fill(x.bias.dtype) / _SLACK
     # A bias that is itself a mask, as for padding on the left, can put all of a query's scores as
-    # low as the hidden ones.
-    is_clear = (visible & (bias > top / 2) & (top <= highest_fill(bias.dtype) / _SLACK)).any(-1)
-    if kept is None:
-        # A fill that differs between the keys has a gradient, even where rounding evens it out.
-        is_keyless = ~mask.any(-1) & jnp.isfinite(fill[..., 0]) & (fill.shape[-1] == 1)
-    else:
-        is_keyless = ~kept.any(-1)
-    options: dict[str, Any] = {"scale": scale, "precision": precision}
-    fused = partial(_fused, *heads, bias, visible, keyless="mean" if kept is None else "zero")
+    # low as the masked ones.
+    is_fine = (x.mask & (x.bias > top / 2) & is_low).any(-1)
+    if x.sinks is not None:
+        is_fine |= ((x.sinks > top / 2) & is_low)[..., 0]
+    if zeroes_masked:
+        is_fine |= ~x.mask.any(-1)
+    # A fill that differs between the keys has a gradient, even where rounding evens it out.
+    elif fill.shape[-1] == 1 and x.sinks is None:
+        is_fine |= ~x.mask.any(-1) & jnp.isfinite(fill[..., 0])
+    keyless = "zero" if zeroes_masked or x.sinks is not None else "mean"
+    fused = partial(_fused, x, options, keyless)
     # The checkpoint keeps `cond` from storing arrays for the other branch.
-    spelled = jax.checkpoint(partial(_spelled_out, *arrays, **options))
-    is_sunk = ~(is_clear | is_keyless).all()
-    return lax.cond(_any_example(is_sunk), spelled, partial(fused, **options))
+    spelled = jax.checkpoint(partial(_spelled_out, x, fill, options, zeroes_masked))
+    return lax.cond(_any_example(~is_fine.all()), spelled, fused)
 
 
-@jitted("keyless", "scale", "precision")
-def _fused(
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None,
-    mask: Array | None,
-    *,
-    keyless: str,
-    scale: float,
-    precision: lax.Precision,
-) -> Array:
+@jitted("options", "keyless")
+def _fused(x: Operands[Array], options: AttentionOptions, keyless: str) -> Array:
     """jaxact's operator, with the model's result for a query that has no key."""
-    y = dot_product_attention(query, key, value, bias, mask, scale=scale, precision=precision)
+    if keyless == "mean" and x.mask is not None and x.kept is not None:
+        return operators.attention(_with_level_rows(x, x.mask), options=options)
+    y, mask = operators.attention(x, options=options), x.mask
     if keyless == "zero":
         return y
     if keyless == "mean" and mask is not None:
-        return _with_means(y, value, sees_a_key(mask))
-    if bias is not None:
-        mask = bias != -np.inf if mask is None else mask & (bias != -np.inf)
+        return _with_means(y, x.value, sees_a_key(mask))
+    if x.bias is not None:
+        mask = x.bias != -np.inf if mask is None else mask & (x.bias != -np.inf)
+    if mask is None:
+        return y
+    is_number = sees_a_key(mask)
+    if x.sinks is not None:
+        is_number |= sees_a_key(x.sinks != -np.inf)
+    if x.kept is not None:
+        is_number = _unless_all(is_number, lambda kept: is_number | ~sees_a_key(kept), x.kept)
     # As a term of a sum, the NaN is seen by `checkify`.
-    return y if mask is None else y + jnp.where(sees_a_key(mask), -0.0, np.nan).astype(y.dtype)
+    return y + jnp.where(is_number, -0.0, np.nan).astype(y.dtype)
+
+
+def _unless_all(flags: Array, mended: Callable[[Array], Array], kept: Array) -> Array:
+    """Spares a pass over `kept`, which is as large as the scores."""
+    result = jax.eval_shape(mended, kept)
+    flags, kept = vary_together(jnp.broadcast_to(flags, result.shape), kept)
+    return lax.cond(_any_example(~flags.all()), mended, lambda _: flags, kept)
+
+
+def _with_level_rows(x: Operands[Array], mask: Array) -> Operands[Array]:
+    """A query that sees no key now has a score of 0 with each, for dropout to choose from."""
+    has_key = mask.any(-1, keepdims=True)
+    is_seen = mask.any((-3, -2))[..., None, None]  # Any other key may be NaN.
+    return x._replace(
+        query=jnp.where(sees_a_key(mask), x.query, 0),
+        key=jnp.where(is_seen, x.key, 0),
+        bias=None if x.bias is None else jnp.where(has_key, x.bias, 0),
+        mask=mask | ~has_key,
+    )
 
 
 def _with_means(y: Array, value: Array, sees: Array) -> Array:
@@ -151,7 +179,7 @@ def _with_means(y: Array, value: Array, sees: Array) -> Array:
     y, stored, sees = vary_together(y, stored, sees)
 
     def mended(y: Array) -> Array:
-        mean = stored.mean(keys - sum(axis < keys for axis in units), keepdims=True)
+        mean = stored.astype(y.dtype).mean(keys - sum(axis < keys for axis in units), keepdims=True)
         mean = jnp.expand_dims(mean, units)
         return jnp.where(sees, y, mean if group == 1 else jnp.repeat(mean, group, -2))
 
@@ -173,27 +201,30 @@ def _any_of_batch(size: int, has_axis: list[bool], flags: Array) -> tuple[Array,
 
 
 def _spelled_out(
-    query: Array, key: Array, value: Array, *others: Any, scale: float, precision: lax.Precision
+    x: Operands[Array], fill: Array, options: AttentionOptions, zeroes_masked: bool
 ) -> Array:
     """The formula itself, in blocks of queries, since its memory is reserved for every call."""
+    query, key, value = x.query, x.key, x.value
     *batch, _, heads, width = query.shape
     keys, key_heads = key.shape[-3:-1]
-    product = partial(jnp.einsum, precision=precision)
+    product, cap = partial(jnp.einsum, precision=options.precision), options.soft_cap
+    others = x.bias, x.mask, fill, x.sinks, x.kept
 
     def of_query(row: Array, t: Array) -> Array:
-        bias, mask, fill, kept = jax.tree.map(
-            lambda x: x[..., 0 if x.shape[-2] == 1 else t, :], others
+        bias, mask, fill, sinks, kept = jax.tree.map(
+            lambda a: a[..., 0 if a.shape[-2] == 1 else t, :], others
         )
         grouped = widen(row).reshape(*batch, key_heads, -1, width)
-        scores = product("...kgh,...skh->...kgs", grouped, widen(key))
-        scores = scores.reshape(*batch, heads, keys) * jnp.asarray(scale, scores.dtype)
+        scores = product("...kgh,...skh->...kgs", grouped, key.astype(grouped.dtype))
+        scores = scores.reshape(*batch, heads, keys) * jnp.asarray(options.scale, scores.dtype)
+        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
         # How much of a score survives beside such a bias depends on the type of their sum.
-        filled = jnp.where(mask, scores.astype(bias.dtype) + bias, fill)
-        weights = jax.nn.softmax(widen(filled)).astype(scores.dtype)
+        filled = with_sinks(widen(jnp.where(mask, scores.astype(bias.dtype) + bias, fill)), sinks)
+        weights = jax.nn.softmax(filled)[..., :keys].astype(scores.dtype)
+        weights = jnp.where(mask, weights, 0) if zeroes_masked else weights
         weights = weights if kept is None else jnp.where(kept, weights, 0)
-        y = product(
-            "...kgs,...skh->...kgh", weights.reshape(*batch, key_heads, -1, keys), widen(value)
-        )
+        weights = weights.reshape(*batch, key_heads, -1, keys)
+        y = product("...kgs,...skh->...kgh", weights, value.astype(weights.dtype))
         return y.reshape(*batch, heads, -1).astype(query.dtype)
 
     rows = jnp.moveaxis(query, -3, 0), jnp.arange(query.shape[-3])
