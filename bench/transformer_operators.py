@@ -1,9 +1,10 @@
 """Times attention and cross-entropy beside PyTorch, stock JAX and Optax.
 
-python bench/transformer_operators.py [--seed 0] [--count 40] [attention decoding losses]
+python bench/transformer_operators.py [--seed 0] [--count 40] [attention awkward decoding losses]
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -88,6 +89,14 @@ def attention(rng: np.random.Generator, count: int) -> Iterator[Row]:
         yield f"{shape}{', causal' * causal}", attention_contenders(arrays, causal, True)
 
 
+def awkward(rng: np.random.Generator, count: int) -> Iterator[Row]:
+    """Lengths and widths that fill no tile."""
+    for length, width, causal in itertools.product([257, 1500], [48, 80], [False, True]):
+        shape = max(1, 1500 // length), length, 8, width
+        arrays = list(rng.standard_normal((4, *shape), np.float32))
+        yield f"{shape}{', causal' * causal}", attention_contenders(arrays, causal, True)
+
+
 def decoding(rng: np.random.Generator, count: int) -> Iterator[Row]:
     for _ in range(count // 2):
         keys, width = log_uniform(rng, 256, 16384), int(rng.choice([32, 64, 80, 128]))
@@ -136,7 +145,7 @@ def report(rows: Iterator[Row]) -> None:
 
 
 def main() -> None:
-    sets = {"attention": attention, "decoding": decoding, "losses": losses}
+    sets = {"attention": attention, "awkward": awkward, "decoding": decoding, "losses": losses}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", default=list(sets))
     parser.add_argument("--seed", type=int, default=0)

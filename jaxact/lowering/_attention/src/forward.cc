@@ -21,9 +21,9 @@ class ForwardPanel : public Panel {
     }
   }
 
-  void add(const Problem& p, Tile& tile, const Block& block) {
+  void add(const Problem& p, Tile& tile, const Block& block, Fetches& fetches) {
     const Index keys = tile.keys.size(), pitch = pitch_for(p.value_width);
-    tile.score(p, *this, block, false);
+    tile.score(p, *this, block, false, fetches);
     for_each_tile<4, 1>(lanes / kLanes, [&](auto vectors, Index first) {
       exponentiate<decltype(vectors)::value>(tile.scores, keys, first * kLanes, p.value_width);
     });
@@ -33,7 +33,7 @@ class ForwardPanel : public Panel {
     }
     accumulate({block.value + (tile.keys.start - block.keys.start) * pitch, 1, pitch, tile.scores,
                 kSide, sums_, kSide, p.value_width, lanes, keys},
-               block.finite);
+               block.finite, fetches);
   }
 
   void finish(const Problem& p, const Task& task, const Outputs& outputs, float* by_row) {
@@ -59,7 +59,7 @@ class ForwardPanel : public Panel {
     }
     for (float* at = begin; at < end; at += kSide) {
       unroll<V>([&](int v) JAXACT_INLINE {
-        const F weight = exp_nonpositive(below(load<kLanes>(at + v * kLanes), top[v]));
+        const F weight = relative_weight(load<kLanes>(at + v * kLanes), top[v]);
         store(at + v * kLanes, weight);
         total[v] += weight;
       });
@@ -82,7 +82,9 @@ class ForwardPanel : public Panel {
 };
 
 void run_chunk(const Problem& p, const Task& task, const Bounds& bounds, const Outputs& outputs,
-               Index unit, Range rows, Arena arena) {
+               Chunk chunk, Chunk next, Arena arena) {
+  const Index unit = chunk.unit;
+  const Range rows = chunk.rows;
   Block block(p, arena);
   Tile tile(arena);
   ForwardPanel panels[kMostPanels];
@@ -95,6 +97,7 @@ void run_chunk(const Problem& p, const Task& task, const Bounds& bounds, const O
   }
   // Tiles with a low bias come last, when the tops tell whether they have any weight.
   Range put_off{0, 0};
+  Fetches fetches;
   for (const bool is_last : {false, true}) {
     for_each_block(is_last ? put_off : seen, [&](Range keys) {
       bool is_read = false;
@@ -102,8 +105,13 @@ void run_chunk(const Problem& p, const Task& task, const Bounds& bounds, const O
         if (!tile.select(p, panels[i], keys)) continue;
         if (tile.has_low_bias() && !is_last) put_off = hull(put_off, keys);
         if (tile.has_low_bias() != is_last || tile.has_no_weight(p, panels[i])) continue;
-        if (!std::exchange(is_read, true)) block.read(p, task, unit, keys);
-        panels[i].add(p, tile, block);
+        if (!std::exchange(is_read, true)) {
+          block.read(p, task, unit, keys);
+          if (block.fetch_next(p, task, unit, seen, next, fetches)) {
+            fetch_rows(p, chunk, task[outputs.y], Type::kF32, p.value_width, fetches);
+          }
+        }
+        panels[i].add(p, tile, block, fetches);
       }
     });
   }
@@ -122,16 +130,20 @@ void plan_attention(Attributes& attributes, Plan& plan) {
                                                   product({chunks.panels, kSide, per_row}));
   const Index items = chunks.units * chunks.per_unit;
   const Index tasks = task_count(items, work_of(p));
-  // Under a causal mask the last rows take longest, so they go first: those of all units if many
-  // threads need that, or else those of each, whose keys then stay in the cache.
-  const bool by_chunk = plan.has_many_threads() && tasks == items;
-  plan.add_stage(tasks, [=](const Task& task) {
+  // The longest chunks go first: those of all units if many threads need that, or else those of
+  // each, whose keys then stay in the cache.
+  const bool by_turn = plan.has_many_threads() && tasks == items;
+  plan.add_stage(tasks, [=, threads = plan.threads](const Task& task) {
+    auto chunk_of = [&](Index item) {
+      return by_turn ? chunks.at(item % chunks.units, item / chunks.units)
+                     : chunks.at(item / chunks.per_unit, item % chunks.per_unit);
+    };
     const Range own = task.share(items);
+    // Workers take tasks in turn, so this is likely to start the same worker's next one.
+    const Index later = split_point(items, tasks, task.index + threads);
     for (Index item = own.start; item < own.stop; ++item) {
-      const Index unit = by_chunk ? item % chunks.units : item / chunks.per_unit;
-      const Index chunk = by_chunk ? item / chunks.units : item % chunks.per_unit;
-      run_chunk(p, task, bounds, outputs, unit, chunks.rows_of(chunks.per_unit - 1 - chunk),
-                {task[scratch]});
+      const Chunk next = chunk_of(item + 1 < own.stop ? item + 1 : later);
+      run_chunk(p, task, bounds, outputs, chunk_of(item), next, {task[scratch]});
     }
   });
 }

@@ -40,6 +40,7 @@ class FloatOperand {
       : bytes_(plan.operand(type, elements)), type_(type) {}
 
   Type type() const { return type_; }
+  const void* data(const Task& task) const { return task[bytes_]; }
 
   // Calls `f` with a pointer to the data.
   template <class Visit>

@@ -5,7 +5,7 @@
 namespace jaxact::attention {
 namespace {
 
-void multiply(const Product& p, bool adds) {
+void multiply(const Product& p, bool adds, Fetches& fetches) {
   using matrix::kVectors;
   const matrix::Tile& tile = matrix::tile_for(Type::kF32);
   const matrix::Terms terms{.offset = 0, .step = p.a_depth_stride, .first = 0, .count = p.depth};
@@ -25,6 +25,7 @@ void multiply(const Product& p, bool adds) {
         .bias = adds ? nullptr : matrix::kZeros,
         .c = p.c + column,
         .targets = {p.c_pitch},
+        .next_panels = fetches.current(),
     });
     column += vectors * kLanes;
   }
@@ -44,10 +45,26 @@ void add_nonzero_terms(const Product& p, Index row, Index column) {
 
 }  // namespace
 
-void assign(const Product& product) { multiply(product, false); }
+void Fetches::add(const void* data, Type type, Index pitch, Range rows, Range columns) {
+  if (rows.size() <= 0) return;
+  const matrix::Stored stored{static_cast<const char*>(data), type, pitch, true};
+  // Rows that do not start on a line may reach into one more.
+  const bool is_aligned = bytes_of(type, columns.size()) % kCacheLineBytes == 0;
+  if (!is_aligned) columns.stop += kCacheLineBytes / bytes_of(type, 1) - 1;
+  done_ = std::max(done_, added_ + 1 - kMost);
+  streams_[added_++ % kMost].emplace(stored, matrix::Patch{rows, columns}, 1, kCacheLineBytes,
+                                     kCacheLineBytes);
+}
 
-void accumulate(const Product& product, bool finite) {
-  if (finite) return multiply(product, true);
+matrix::Stream* Fetches::current() {
+  while (done_ < added_ && !streams_[done_ % kMost]->wants(0)) ++done_;
+  return done_ < added_ ? &*streams_[done_ % kMost] : nullptr;
+}
+
+void assign(const Product& product, Fetches& fetches) { multiply(product, false, fetches); }
+
+void accumulate(const Product& product, bool finite, Fetches& fetches) {
+  if (finite) return multiply(product, true, fetches);
   for (Index row = 0; row < product.rows; ++row) {
     for (Index column = 0; column < product.columns; column += kLanes) {
       add_nonzero_terms(product, row, column);

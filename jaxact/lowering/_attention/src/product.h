@@ -1,7 +1,9 @@
 // The one small matrix product of which attention is made, on the matrix core's tiles.
 #pragma once
 
-#include "_native/src/simd.h"
+#include <optional>
+
+#include "_native/src/stored.h"
 
 namespace jaxact::attention {
 
@@ -17,10 +19,27 @@ struct Product {
   Index rows, columns, depth;
 };
 
-void assign(const Product& product);
+// Rows that are needed soon. Those of one head lie too far apart for the hardware to fetch them in
+// time, so the products do, a line at a time between their multiply-adds.
+class Fetches {
+ public:
+  // Some `rows` of an array whose rows are `pitch` values long, and in each the `columns`.
+  void add(const void* data, Type type, Index pitch, Range rows, Range columns);
+
+  // The first that is not done, or null.
+  matrix::Stream* current();
+
+ private:
+  static constexpr Index kMost = 16;
+
+  std::optional<matrix::Stream> streams_[kMost];
+  Index added_ = 0, done_ = 0;
+};
+
+void assign(const Product& product, Fetches& fetches);
 
 // Adds the product to c. A weight of 0 must hide its value, which takes a slower loop unless all
 // values are `finite`.
-void accumulate(const Product& product, bool finite);
+void accumulate(const Product& product, bool finite, Fetches& fetches);
 
 }  // namespace jaxact::attention

@@ -37,6 +37,19 @@ JAXACT_INLINE inline F with_term(F score, F term) {
   return term == -kInfinity ? term : score + term;
 }
 
+// exp(score - top), to about 2 ULP besides the rounding of that difference. That is enough beside a
+// score's own error, and takes a third fewer steps than `exp_nonpositive`.
+JAXACT_INLINE inline F relative_weight(F score, F top) {
+  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8000fep23f;  // As in `ReducedExp`.
+  const F x = below(score, top), shifted = x * kLog2E + kRounder;
+  const F r = x * kLog2E - (shifted - kRounder);
+  // The minimax polynomial for 2**r from -1/2 to 1/2 that is 1 at 0. It is within 1.1e-7.
+  F p = r * 0x1.5bba14p-10f + 0x1.3cea88p-7f;
+  for (float term : {0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1.f}) p = p * r + term;
+  const F power = bit_cast<F>(bit_cast<Vector<uint32_t, kLanes>>(shifted) << 23);
+  return x < kUnderflow ? F{} : p * power;
+}
+
 // Draws by a hash of the row's seed and the key's position, with MurmurHash3's constants.
 class Dropout {
  public:

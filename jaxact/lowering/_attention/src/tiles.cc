@@ -32,6 +32,35 @@ JAXACT_INLINE inline void prefetch_row(const T* row, Index width) {
 
 }  // namespace
 
+void fetch_rows(const Problem& p, Chunk chunk, const void* data, Type type, Index width,
+                Fetches& fetches) {
+  const Index first = chunk.unit / p.key_heads * p.queries, own = p.group * width;
+  const Index column = chunk.unit % p.key_heads * own;
+  fetches.add(data, type, p.heads * width,
+              {first + chunk.rows.start / p.group, first + ceil_div(chunk.rows.stop, p.group)},
+              {column, column + own});
+}
+
+void fetch_keys(const Problem& p, Index unit, Range keys, const void* data, Type type, Index width,
+                Fetches& fetches) {
+  const Index first = unit / p.key_heads * p.keys, column = unit % p.key_heads * width;
+  fetches.add(data, type, p.key_heads * width, {first + keys.start, first + keys.stop},
+              {column, column + width});
+}
+
+bool Block::fetch_next(const Problem& p, const Task& task, Index unit, Range seen, Chunk next,
+                       Fetches& fetches) const {
+  const bool is_last = keys.stop == seen.stop;
+  if (is_last && next.rows.size() == 0) return true;
+  if (is_last) fetch_rows(p, next, p.query.data(task), p.query.type(), p.width, fetches);
+  const Range later = is_last ? Range{0, std::min(kSide, p.keys)}
+                              : Range{keys.stop, std::min(keys.stop + kSide, seen.stop)};
+  unit = is_last ? next.unit : unit;
+  fetch_keys(p, unit, later, p.key.data(task), p.key.type(), p.width, fetches);
+  fetch_keys(p, unit, later, p.value.data(task), p.value.type(), p.value_width, fetches);
+  return is_last;
+}
+
 void Panel::select(const Problem& p, const Task& task, const Bounds& bounds, Index unit,
                    Range wanted) {
   Example example(p, task, unit / p.key_heads);
@@ -149,38 +178,51 @@ bool Tile::has_no_weight(const Problem& p, const Panel& panel) const {
   return all;
 }
 
-// The least and the greatest byte of each column say whether all or none of the mask is true.
 bool Tile::look_at_mask(const Problem& p, const Panel& panel) {
   const Index stride = p.mask.differs_by_key(), count = stride ? keys.size() : 1;
-  const Index rows = panel.rows_share_terms ? 1 : panel.count;
-  Bool least[kSide], greatest[kSide] = {};
-  std::fill_n(least, kSide, 1);
-  auto scan = [&](auto columns) JAXACT_INLINE {
+  const Index rows = panel.rows_share_terms ? 1 : panel.count, first = keys.start * stride;
+  bool any = false, all = true;
+  auto scan = [&](auto bytes) JAXACT_INLINE {
+    constexpr int N = decltype(bytes)::value;
+    auto least = splat<N>(Bool{1}), greatest = splat<N>(Bool{0});
     for (Index i = 0; i < rows; ++i) {
-      const Bool* row = panel.rows[i].mask + keys.start * stride;
-      for (Index j = 0; j < columns; ++j) {
-        least[j] = std::min(least[j], row[j]);
-        greatest[j] = std::max(greatest[j], row[j]);
-      }
+      jaxact::for_each_vector<N>(count, [&](Index j) JAXACT_INLINE {
+        const auto v = load<N>(panel.rows[i].mask + first + j);
+        least = v < least ? v : least;
+        greatest |= v;
+      });
     }
+    for (int j = 0; j < N; ++j) all &= least[j] != 0, any |= greatest[j] != 0;
   };
-  count == kSide ? scan(Constant<kSide>{}) : scan(count);
-  Bool all = 1, any = 0;
-  for (Index j = 0; j < kSide; ++j) {
-    all = std::min(all, least[j]);
-    any = std::max(any, greatest[j]);
-  }
+  count >= 16 ? scan(Constant<16>{}) : scan(Constant<1>{});
   has_terms_ |= !all;
   return any;
 }
 
-void Tile::score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes) {
+void Tile::score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes,
+                 Fetches& fetches) {
   const Index pitch = pitch_for(p.width);
+  fetch_next_terms(p, panel, fetches);
   assign({block.key + (keys.start - block.keys.start) * pitch, pitch, 1, panel.queries, kSide,
-          scores, kSide, keys.size(), panel.lanes, p.width});
+          scores, kSide, keys.size(), panel.lanes, p.width},
+         fetches);
   if (p.soft_cap) apply_cap(p, panel, with_slopes);
   if (has_terms_) add_terms(p, panel);
   if (overlap(keys, panel.every_row_sees).size() < keys.size()) apply_ranges(panel);
+}
+
+void Tile::fetch_next_terms(const Problem& p, const Panel& panel, Fetches& fetches) const {
+  const Range later = overlap(panel.any_row_sees, {keys.stop, keys.stop + kSide});
+  auto fetch = [&](const auto& operand, Type type, auto entries) {
+    if (later.size() == 0 || !operand.differs_by_query() || !operand.differs_by_key()) return;
+    const Index heads = operand.differs_by_head() ? std::min(p.group, panel.count) : 1;
+    for (Index i = 0; i < heads; ++i) {
+      fetches.add(panel.rows[i].*entries, type, p.keys, {0, ceil_div(panel.count - i, p.group)},
+                  later);
+    }
+  };
+  if (has_terms_) fetch(p.bias, Type::kF32, &Row::bias);
+  fetch(p.kept, Type::kBool, &Row::kept);
 }
 
 void Tile::apply_cap(const Problem& p, const Panel& panel, bool with_slopes) {

@@ -11,7 +11,7 @@ namespace jaxact::attention {
 
 inline constexpr Index kTileValues = kSide * kSide;
 // A block of keys is copied once for a chunk of up to this many panels.
-inline constexpr Index kMostPanels = 4;
+inline constexpr Index kMostPanels = 8;
 
 // Hands out adjacent parts of a worker's scratch space.
 struct Arena {
@@ -20,25 +20,41 @@ struct Arena {
   float* next;
 };
 
-// How the rows that share a key head, which are called a unit, are split.
+// Some of the rows that share a key head. All of those are called a unit.
+struct Chunk {
+  Index unit = 0;
+  Range rows{0, 0};
+};
+
+// How units are split. It sets the order of the gradients' sums, so it follows the shapes alone.
 struct Chunks {
-  // Chunks shrink until there are `wanted` in all, or until they fit in the cache.
-  Chunks(const Problem& p, Index wanted, Index floats_per_row) {
-    constexpr Index kCachedFloats = kL2Floats / 2;
-    units = p.examples * p.key_heads;
-    unit_rows = p.queries * p.group;
-    const Index most = std::min(units * ceil_div(unit_rows, kSide) / wanted,
-                                kCachedFloats / product({kSide, floats_per_row}));
-    panels = std::clamp<Index>(most, 1, kMostPanels);
-    per_unit = ceil_div(unit_rows, panels * kSide);
+  // They shrink until there are `few` in all, or for large calls more, and until they fit the
+  // cache.
+  Chunks(const Problem& p, Index few, Index floats_per_row)
+      : units(p.examples * p.key_heads), unit_rows(p.queries * p.group) {
+    constexpr Index kMany = 128, kEnoughPanels = 5;  // Those repay copying a block.
+    const Index all = units * ceil_div(unit_rows, kSide);
+    const Index most = std::min(std::max(std::min(all / few, kEnoughPanels), all / kMany),
+                                kL2Floats * 3 / 4 / product({kSide, floats_per_row}));
+    per_unit = ceil_div(unit_rows, kSide * std::clamp<Index>(most, 1, kMostPanels));
+    panels = ceil_div(unit_rows, kSide * per_unit);
   }
 
-  Range rows_of(Index chunk) const {
-    return {chunk * panels * kSide, std::min((chunk + 1) * panels * kSide, unit_rows)};
+  // Under a causal mask the last rows take longest, so they go first.
+  Chunk at(Index unit, Index turn) const {
+    if (unit >= units || turn >= per_unit) return {};
+    const Index start = (per_unit - 1 - turn) * panels * kSide;
+    return {unit, {start, std::min(start + panels * kSide, unit_rows)}};
   }
 
   Index units, unit_rows, panels, per_unit;
 };
+
+// These add a chunk's part of an array that is laid out like the query, or like the key.
+void fetch_rows(const Problem& p, Chunk chunk, const void* data, Type type, Index width,
+                Fetches& fetches);
+void fetch_keys(const Problem& p, Index unit, Range keys, const void* data, Type type, Index width,
+                Fetches& fetches);
 
 // The work of all products of one pass, in the units of `task_count`.
 inline Index work_of(const Problem& p) {
@@ -86,6 +102,11 @@ class Block {
 
   void read(const Problem& p, const Task& task, Index unit, Range wanted);
 
+  // Adds the block after this one, or else what the `next` chunk starts with. Says if it is the
+  // last.
+  bool fetch_next(const Problem& p, const Task& task, Index unit, Range seen, Chunk next,
+                  Fetches& fetches) const;
+
   float *const key, *const value;
   Range keys{0, 0};
   bool finite = true;
@@ -111,7 +132,8 @@ class Tile {
 
   // Computes `scores`, with -inf for the pairs ruled out, and with a soft cap `cap_slopes` if
   // asked.
-  void score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes);
+  void score(const Problem& p, const Panel& panel, const Block& block, bool with_slopes,
+             Fetches& fetches);
 
   // Computes the `factors` by which dropout multiplies the weights.
   void draw(const Problem& p, const Panel& panel);
@@ -137,6 +159,7 @@ class Tile {
  private:
   bool look_at_bias(const Panel& panel);
   bool look_at_mask(const Problem& p, const Panel& panel);
+  void fetch_next_terms(const Problem& p, const Panel& panel, Fetches& fetches) const;
   void apply_cap(const Problem& p, const Panel& panel, bool with_slopes);
   void add_terms(const Problem& p, const Panel& panel);
   void apply_ranges(const Panel& panel);
