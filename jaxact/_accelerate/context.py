@@ -20,7 +20,7 @@ from jaxact.shapes._core.arguments import one_of
 from jaxact.shapes._core.sizes import known_less
 
 Family: TypeAlias = Literal[
-    "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm"
+    "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm", "random"
 ]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 _OTHER_NAMES: dict[str, Family] = {
@@ -128,10 +128,11 @@ def _gpu_refusals() -> list[Refusal]:
 def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
     if platform in dispatch.CPU:
         return []
+    random = Refusal("random", "JAX's is slow only on a CPU")
     if platform in ("gpu", *dispatch.GPU):
-        return [] if choice.has_only else _gpu_refusals()
+        return [random] if choice.has_only else [random, *_gpu_refusals()]
     reason = f"jaxact has no form that is tuned for {platform}"
-    return [Refusal("conv", reason), Refusal("pool", reason)]
+    return [random, Refusal("conv", reason), Refusal("pool", reason)]
 
 
 _SCOPES = {

@@ -143,7 +143,8 @@ class _Round:
             raise LeftToJax(reason)
         backwards, own = list[Backward](), equations
         # The body of a `checkpoint` is one backward pass that holds the forward pass too.
-        if context.order > 0 and context.is_backward == graph.context.is_backward:
+        is_differentiated = context.order > 0 and family != "random"
+        if is_differentiated and context.is_backward == graph.context.is_backward:
             backwards, own = self._gradients.backwards(swap, equations)
         given = [*swap.results, *(y for backward in backwards for y in backward.variables)]
         if (reader := _outside_reader(graph, own, given, arithmetic)) is not None:
@@ -165,6 +166,8 @@ class _Round:
 
 
 def _why_not_its_types(swap: Swap, family: Family) -> str | None:
+    if family == "random":
+        return None
     floats: list[Any] = [*swap.results, *filter(is_float, swap.operands)]
     # float64 from a local `enable_x64` block would be narrowed here, outside that block.
     for dtype in {atom.aval.dtype for atom in floats}:

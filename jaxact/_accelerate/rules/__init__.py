@@ -20,6 +20,7 @@ from jaxact._accelerate.rules import (
     kernel_gradients,
     norms,
     pools,
+    random_bits,
     softmaxes,
 )
 
@@ -57,6 +58,7 @@ NAMING = [
     Rule(_SCATTER, "pool", pools.maximum_gradient, _SCATTER),
     Rule(None, "norm", half_norms.sums, "square integer_pow mul", _SUM, 1),
     Rule(None, "norm", half_norms.affine, "sub", "add mul", 2),
+    Rule(None, "random", random_bits.random_bits, "random_bits random_split random_fold_in"),
 ]
 FUSING = [
     Rule("dot_product_attention", "attention", attention.attention, _DOT, _DOT, 20),
