@@ -84,7 +84,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
     _check_gain(axes, is_outer_sum, is_float32=kernel.source_type == np.float32 and not place)
     if len(way) == 2 and not _suits_integers(axes):
         return None
-    if not (is_in_order or is_outer_sum) and _FAR_LARGER * size(x.source) > size(kernel.source):
+    is_large = _FAR_LARGER * size(x.source) > size(kernel.source)
+    if is_large and not (is_in_order or is_outer_sum or _are_apart(axes.inputs, x.atoms)):
         raise LeftToJax("a dense layer would have to transpose its data")
     channels = [i for i, n in enumerate(y.labels) if set(match.atoms((n,))) <= set(kernel.atoms)]
     # Scaled weights and integers are multiplied in float32.
@@ -178,6 +179,12 @@ def _axes(match: Match) -> _Axes:
         raise LeftToJax("a dense layer would have to transpose its weights")
     rows = tuple(atom for atom in x if atom not in kernel)
     return _Axes(examples, rows, inputs, columns, is_transposed=not after)
+
+
+def _are_apart(summed: Labels, atoms: Labels) -> bool:
+    """As are heads and widths, when the heads come first. XLA must then transpose the data too."""
+    places = [atoms.index(atom) for atom in summed]
+    return max(places) - min(places) >= len(places)
 
 
 def _suits_integers(axes: _Axes) -> bool:
