@@ -42,8 +42,6 @@ def forward(weights: Weights, tokens: Array, start: int, cache: Cache) -> tuple[
 
     positions, embeddings = start + jnp.arange(len(tokens)), weights["transformer.wte.weight"]
     x = embeddings[tokens] + weights["transformer.wpe.weight"][positions]
-    # `is_causal` would align the first query with the first key, and not with key number `start`.
-    mask = jnp.arange(len(cache[0][0])) <= positions[:, None]
     for i in range(LAYERS):
         heads = dense(jaxact.layer_norm(x, *parameters(f"h.{i}.ln_1")), f"h.{i}.attn.c_attn")
         query, *new = jnp.unstack(heads.reshape(-1, 3, HEADS, HEAD_WIDTH), axis=1)
@@ -51,7 +49,9 @@ def forward(weights: Weights, tokens: Array, start: int, cache: Cache) -> tuple[
             lax.dynamic_update_slice_in_dim(old, part, start, axis=0)
             for old, part in zip(cache[i], new, strict=True)
         ]
-        y = jaxact.dot_product_attention(query, *cache[i], mask=mask, precision="highest")
+        y = jaxact.dot_product_attention(
+            query, *cache[i], is_causal=True, query_offset=start, precision="highest"
+        )
         x += dense(y.reshape(x.shape), f"h.{i}.attn.c_proj")
         y = dense(jaxact.layer_norm(x, *parameters(f"h.{i}.ln_2")), f"h.{i}.mlp.c_fc", "gelu")
         x += dense(y, f"h.{i}.mlp.c_proj")

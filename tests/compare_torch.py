@@ -338,8 +338,23 @@ def lrn(draw):
     return [shape], options | {"axis": 1 if draw.first else -1}, draw.in_layout(reference)
 
 
+def cross_entropy(draw):
+    shape = draw.one_of([1, 5]), draw.one_of(CHANNELS), *draw.spatial()
+    labels = draw.rng.integers(-1, shape[1], (shape[0], *shape[2:]))
+    weights, smoothing = draw.rng.random(shape[1]), draw.one_of([0.0, 0.1])
+    options = {"ignore_index": -1, "label_smoothing": smoothing}
+
+    def reference(x):
+        return F.cross_entropy(
+            x, *map(torch.tensor, (labels, weights)), reduction="none", **options
+        )
+
+    return [shape], options | {"labels": labels, "class_weights": weights, "axis": 1}, reference
+
+
 TURNS = [
     *[conv] * 5,
+    cross_entropy,
     *[conv_transpose] * 4,
     *[max_pool, avg_pool] * 2,
     *(dense, max_pool_with_indices, sum_pool, lp_pool, adaptive_avg_pool, adaptive_max_pool),
@@ -367,7 +382,9 @@ def configuration(seed):
     cotangents = [noise(tuple(y.shape)) for y in outputs]
     gradients = torch.autograd.grad(outputs, tensors, list(map(torch.tensor, cotangents)))
     want = jax.tree.map(lambda t: t.detach().numpy(), (results, list(gradients)))
-    shown = {name: value for name, value in options.items() if name not in ("indices", "where")}
+    shown = {
+        name: value for name, value in options.items() if name not in ("indices", "where", "labels")
+    }
     sample = Sample(operator, f"{seed}: {operator.name} {shapes} {shown}", shapes, options)
     return sample, (arrays, cotangents), want
 

@@ -140,6 +140,10 @@ def attention(rng, queries, group):
         "local_window_size": rng.integers(0, 200),
         "query_seq_lengths": rng.integers(0, queries + 2, batch),
         "key_value_seq_lengths": rng.integers(0, keys + 2, batch),
+        "query_offset": rng.integers(-2, keys + 2, batch),
+        "soft_cap": 2.0,
+        "sinks": rng.standard_normal(key_heads * group, np.float32),
+        "dropout_rate": 0.25 * (queries > 1),
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.4}
     shapes = [
@@ -148,7 +152,17 @@ def attention(rng, queries, group):
         (batch, keys, key_heads, value_width),
         tuple(bias),
     ]
-    return partial(jaxact.dot_product_attention, **chosen), shapes[: rng.integers(3, 5)]
+    low = np.float32(np.where(np.arange(keys) < rng.integers(1, 400), 0, -1e30))
+
+    def attend(query, key, value, bias=None):
+        if bias is not None and bias.shape[-1] == keys:
+            bias += low.astype(bias.dtype)[None, None, None]
+        dropout_key = jax.random.key(0)
+        return jaxact.dot_product_attention(
+            query, key, value, bias, dropout_key=dropout_key, **chosen
+        )
+
+    return attend, shapes[: rng.integers(3, 5)]
 
 
 def cases(rng):

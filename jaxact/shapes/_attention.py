@@ -47,6 +47,9 @@ class AttentionOptions(NamedTuple):
     right: int | None = None
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    # The shapes that the key and the value had before any reshape, if that is known. XLA copies a
+    # cache that has just been updated unless it is read in its own shape.
+    stored: tuple[Shape, Shape] | None = None
 
 
 # What the forward pass saves. A row's weights are `exp(score - top) / total`.

@@ -142,8 +142,10 @@ def test_a_float64_log_softmax_needs_no_more_memory():
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.many_cases
 @pytest.mark.parametrize("batch, group", [(1, 1), (1, 2), (3, 1)])
-def test_a_decoding_step_does_not_copy_its_cache(layout, batch, group):
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_decoding_step_does_not_copy_its_cache(layout, batch, group, heads):
     def step(keys, values, query, new, t):
         update = partial(lax.dynamic_update_slice_in_dim, start_index=t, axis=layout.index("s"))
         keys, values = update(keys, new), update(values, -new)
@@ -154,9 +156,9 @@ def test_a_decoding_step_does_not_copy_its_cache(layout, batch, group):
         return keys, values, jnp.einsum(f"bhts,{layout}->bthd", jax.nn.softmax(scores), v)
 
     cache, new = (
-        struct(*({"b": batch, "s": s, "h": 4, "d": 64}[c] for c in layout)) for s in (1024, 1)
+        struct(*({"b": batch, "s": s, "h": heads, "d": 64}[c] for c in layout)) for s in (1024, 1)
     )
-    args = cache, cache, struct(batch, 1, 4 * group, 64), new, struct(dtype=np.int32)
+    args = cache, cache, struct(batch, 1, heads * group, 64), new, struct(dtype=np.int32)
     assert forms(accelerate(step), *args) == {"decoding_kernel"}
     assert temporary_bytes(accelerate(step), *args, donate_argnums=(0, 1)) < cache.size
 

@@ -154,7 +154,7 @@ class _Heads:
             raise LeftToJax("its axes are not those of queries, keys and values")
         if max(size_of(self.width), size_of(self.value_width)) > _WIDEST_HEAD:
             raise LeftToJax(f"its heads are wider than {_WIDEST_HEAD}")
-        # XLA would copy a cache that has just been updated, if only to drop a batch axis of 1.
+        # Where the call is in a branch, a cache then needs no reshape on its way there.
         if match.operands[self.names[1]].source.aval.shape[:1] == (1,):
             self.batch.insert(0, ())
         self.scores = [*self.batch, self.heads, self.queries, self.keys]
@@ -308,7 +308,8 @@ class _Attention:
         )
         with jax.numpy_dtype_promotion("standard"):  # Biases and scales may differ in type.
             scores = self._scores(read)
-            y = filled_attention(query, key, value, scores, self._precision)
+            stored = operands[1].source.aval.shape, operands[2].source.aval.shape
+            y = filled_attention(query, key, value, scores, self._precision, stored)
         # What is the same for all keys of a query applies to its result.
         for change in self._after:
             if change.step.kind == "mask" and not self._zeroes_keys(change):

@@ -1,5 +1,6 @@
 """Attention through its kernels."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ from jaxact.shapes._core.sizes import INT32_MAX, Shape
 
 # With more queries for each key head, vectors across the queries beat vectors along the width.
 _MOST_DECODED_ROWS = 4
+_MOST_QUERIES_AFTER_A_CACHE = 16
 
 
 def _arguments(
@@ -51,6 +53,13 @@ def _arguments(
     return operands, attributes
 
 
+def as_stored(x: Operands[Array], options: AttentionOptions) -> list[Array]:
+    """The key and the value in their stored shapes, unless a `vmap` or a shard has resized them."""
+    shapes = options.stored or (x.key.shape, x.value.shape)
+    pairs = zip((x.key, x.value), shapes, strict=True)
+    return [a.reshape(shape) if a.size == math.prod(shape) else a for a, shape in pairs]
+
+
 def _floats(shapes: Sequence[Shape]) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct(shape, np.float32) for shape in shapes]
 
@@ -61,7 +70,10 @@ def _forward(
     operands, attributes = _arguments(x, options)
     rows = x.query.shape[:-1]
     results = _floats([(*rows, x.value.shape[-1]), rows, rows])
-    y, top, total = call_kernel(kernel, operands, results, **attributes)
+    caches = (1, 2) if x.query.shape[-3] <= _MOST_QUERIES_AFTER_A_CACHE else ()
+    if caches:
+        operands[1:3] = as_stored(x, options)
+    y, top, total = call_kernel(kernel, operands, results, caches, **attributes)
     return [y.astype(x.query.dtype), top, total, y][: 1 + save]
 
 

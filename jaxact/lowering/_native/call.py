@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,16 +67,22 @@ def _why_missing() -> str | None:
 class _Kernel(NamedTuple):
     name: str
     is_elementwise: bool = False
+    caches: Collection[int] = ()
 
 
 def call_kernel(
     kernel: str,
     operands: Sequence[Array],
     results: Sequence[ShapeDtypeStruct],
+    caches: Collection[int] = (),
+    /,
     **attributes: Attribute,
 ) -> list[Array]:
-    """Calls the C++ kernel of that name, which must read exactly these attributes."""
-    return _mappable(_Kernel(kernel), results, attributes)(*operands)
+    """Calls the C++ kernel of that name, which must read exactly these attributes.
+
+    The operands in the places `caches` keep their very shapes, since XLA would copy them else.
+    """
+    return _mappable(_Kernel(kernel, caches=caches), results, attributes)(*operands)
 
 
 def call_elementwise(kernel: str, operands: Sequence[Array], **attributes: Attribute) -> Array:
@@ -145,7 +151,7 @@ def _call(
     squeeze = (lambda x: x) if kernel.is_elementwise else _squeeze
     squeezed = [jax.eval_shape(squeeze, result) for result in results]
     outputs = _custom_call(lowered_primitive.get()).bind(
-        *map(squeeze, operands),
+        *(x if i in kernel.caches else squeeze(x) for i, x in enumerate(operands)),
         kernel=kernel,
         results=tuple(ShapeDtypeStruct(y.shape, y.dtype) for y in (*squeezed, *scratch)),
         attributes=_Attributes(attributes),

@@ -16,12 +16,14 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
+from jaxact.lowering._attention.native import as_stored
 from jaxact.lowering._attention.scores import sees_a_key, with_sinks
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.primitives._attention import operators
 from jaxact.primitives._core.avals import vary_together
 from jaxact.primitives._core.programs import jitted
 from jaxact.shapes._attention import AttentionOptions, Operands
+from jaxact.shapes._core.sizes import Shape
 
 # A block that is spelled out stays in the cache, if that leaves its products enough rows.
 _SCORES_PER_BLOCK, _LEAST_QUERIES = 2**18, 32
@@ -79,7 +81,12 @@ class Scores(NamedTuple):
 
 
 def filled_attention(
-    query: Array, key: Array, value: Array, scores: Scores, precision: lax.Precision
+    query: Array,
+    key: Array,
+    value: Array,
+    scores: Scores,
+    precision: lax.Precision,
+    stored: tuple[Shape, Shape],
 ) -> Array:
     """The weights that `scores` describes, times the values."""
     scale, soft_cap, bias, mask, fill, sinks, zeroes_masked, kept = scores
@@ -87,7 +94,7 @@ def filled_attention(
         query = widen(query)
         query, scale = query * jnp.swapaxes(scale, -2, -3).astype(query.dtype), 1.0
     x = Operands(query, key, value, bias, mask, kept, sinks=sinks)
-    options = AttentionOptions(scale, precision, soft_cap=soft_cap)
+    options = AttentionOptions(scale, precision, soft_cap=soft_cap, stored=stored)
     if isinstance(fill, float) and fill == -np.inf:
         return _fused(x, options, "zero" if zeroes_masked else "nan")
     is_low = isinstance(fill, float) and fill <= highest_fill(query.dtype) / _SLACK
@@ -136,7 +143,7 @@ def _fused(x: Operands[Array], options: AttentionOptions, keyless: str) -> Array
     if keyless == "zero":
         return y
     if keyless == "mean" and mask is not None:
-        return _with_means(y, x.value, sees_a_key(mask))
+        return _with_means(y, x, sees_a_key(mask), options)
     if x.bias is not None:
         mask = x.bias != -np.inf if mask is None else mask & (x.bias != -np.inf)
     if mask is None:
@@ -169,24 +176,24 @@ def _with_level_rows(x: Operands[Array], mask: Array) -> Operands[Array]:
     )
 
 
-def _with_means(y: Array, value: Array, sees: Array) -> Array:
+def _with_means(y: Array, x: Operands[Array], sees: Array, options: AttentionOptions) -> Array:
     """`y`, with the mean of the values for each query that sees no key."""
-    group = y.shape[-2] // value.shape[-2]
-    # In the shape that it is stored in, XLA need not copy a cache for the branch.
-    keys = value.ndim - 3
-    units = [axis for axis in range(1, value.ndim) if value.shape[axis] == 1 and axis != keys]
-    stored = jnp.squeeze(value, units)
-    y, stored, sees = vary_together(y, stored, sees)
+    group = y.shape[-2] // x.value.shape[-2]
 
-    def mended(y: Array) -> Array:
-        mean = stored.astype(y.dtype).mean(keys - sum(axis < keys for axis in units), keepdims=True)
-        mean = jnp.expand_dims(mean, units)
+    def mended(y: Array, value: Array) -> Array:
+        mean = value.astype(y.dtype).mean(-3, keepdims=True)
         return jnp.where(sees, y, mean if group == 1 else jnp.repeat(mean, group, -2))
 
     if y.shape[-3] >= _LEAST_QUERIES:
-        return mended(y)
-    # In decoding, a second pass over the values would take as long as the first.
-    return lax.cond(_any_example(~sees.all()), mended, lambda y: y, y)
+        return mended(y, x.value)
+    # In decoding, a second pass over the values would take as long as the first. The branch gets a
+    # cache in its stored shape, and the barrier keeps XLA from moving the reshape out of it.
+    y, stored, sees = vary_together(y, as_stored(x, options)[1], sees)
+
+    def mended_later(y: Array) -> Array:
+        return mended(y, lax.optimization_barrier(stored).reshape(x.value.shape))
+
+    return lax.cond(_any_example(~sees.all()), mended_later, lambda y: y, y)
 
 
 @custom_vmap

@@ -24,7 +24,7 @@ from references.attention import Truth, allowed_pairs
 import jaxact
 from jaxact import _compat
 from jaxact.lowering._attention import cudnn
-from jaxact.lowering._native import library
+from jaxact.lowering._native import library, machine
 
 LOWERINGS = ["native", "portable"]
 attention = jaxact.dot_product_attention
@@ -60,6 +60,20 @@ def test_heads_and_examples_that_share_a_bias_add_up_its_gradient(shape):
     rng = np.random.default_rng(0)
     *arrays, dy = heads(rng, (2,), 200, 200, 4, 2, 32)
     assert_within_bounds("native", [*arrays, rng.standard_normal(shape, np.float32)], dy)
+
+
+@pytest.mark.parametrize("bias", [None, (2, 700, 130), (1, 1, 130)])
+def test_the_gradients_do_not_depend_on_the_number_of_threads(bias, monkeypatch):
+    rng = np.random.default_rng(0)
+    query, key, value, dy = heads(rng, (3,), 700, 130, 2, 2, 24)
+    arrays = [4 * query, key, value, bias and rng.standard_normal(bias, np.float32)]
+    results = []
+    for threads in 1, 2, 64:
+        monkeypatch.setattr(machine, "cores", lambda threads=threads: threads)
+        jax.clear_caches()
+        results.append(value_and_gradients("native", arrays, dy, is_causal=True))
+    for other in results[1:]:
+        jax.tree.map(np.testing.assert_array_equal, other, results[0])
 
 
 @pytest.mark.parametrize("seed", [0, 3, 5, 6])
