@@ -37,9 +37,10 @@ def fence_product(y: Array) -> Array:
     return lax.reduce_precision(y, info.nexp, info.nmant)
 
 
-def counts_each_random_entry() -> bool:
-    """Whether Threefry encrypts each entry's index. That is the default, and the flag may go."""
-    return getattr(jax.config, "jax_threefry_partitionable", True)
+def counts_each_random_entry(equation: JaxprEqn) -> bool:
+    """Whether Threefry encrypts each entry's index there. That is the default; the flag may go."""
+    with equation.ctx.manager:
+        return getattr(jax.config, "jax_threefry_partitionable", True)
 
 
 # Abstract values.

@@ -105,6 +105,8 @@ class _Round:
                 else equations
             )
             arithmetic = {id(e) for e in own if graph.computes(e) or e is way[-1]}
+            if rule.family == "attention":  # Its softmax may end in a cast to half precision.
+                arithmetic |= {id(e) for e in own if id(e) in self._earlier}
             if self._names_operators:
                 graph.named.setdefault(swap.results[0], swap)
             parts = [self._earlier[i] for i in arithmetic if i in self._earlier]

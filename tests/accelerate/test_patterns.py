@@ -125,11 +125,11 @@ def with_column(q, k, v, first=False, kept=np.s_[:-1], mask=None, shift=0):
     return jax.nn.softmax(joined)[..., kept] @ v
 
 
-def with_term(q, k, v, term=jnp.exp):
+def with_term(q, k, v, term=jnp.exp, divide=jnp.divide):
     scores, sinks = q @ k.mT, jnp.sin(v[:1, :, :1, :1])
     top = jnp.maximum(scores.max(-1, keepdims=True), sinks)
     weights = jnp.exp(scores - top)
-    return weights / (weights.sum(-1, keepdims=True) + term(sinks - top)) @ v
+    return divide(weights, weights.sum(-1, keepdims=True) + term(sinks - top)) @ v
 
 
 def with_exponentials(x, *_):
@@ -416,6 +416,14 @@ CASES = {
     "a sink as low as the mask": (partial(with_column, mask=HOLED, shift=-1e9), ATTENTION),
     "a key's weight cut off": (partial(with_column, kept=np.s_[1:]), ["softmax"]),
     "a sink in the sum": (with_term, ATTENTION),
+    "a product with that sum's inverse": (
+        partial(with_term, divide=lambda a, b: a * (1 / b)),
+        ATTENTION,
+    ),
+    "a softmax in float32": (
+        lambda q, k, v: jax.nn.softmax((q @ k.mT / 2).astype(np.float32)).astype(v.dtype) @ v,
+        ATTENTION,
+    ),
     "another term in the sum": (partial(with_term, term=jnp.exp2), []),
 }
 
@@ -437,6 +445,8 @@ SOME = ["softmax", "class labels", "linen layer norm", "linen batch norm", "on i
         *in_turns([*SOME, "logsumexp", "linen attention"], [jnp.bfloat16, np.float16]),
         *((name, np.float64) for name in ("softmax", "linen layer norm", "on itself")),
         ("on itself", np.float16),
+        ("a softmax in float32", jnp.bfloat16),
+        ("a softmax in float32", np.float16),
     ],
 )
 def test_in_other_types(name, dtype):

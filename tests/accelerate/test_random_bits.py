@@ -76,6 +76,7 @@ def test_other_generators_stay():
     assert not is_swapped(fn, key, skip="random")
     with jax.threefry_partitionable(False):
         assert not is_swapped(fn, key)
+    assert_same_bits(jax.threefry_partitionable(False)(fn), key)
     with jax.enable_x64(True):
         assert_same_bits(lambda key: (random.uniform(key, (3,)), in_a_loop(key)), key)
     assert_same_bits(partial(random.bits, shape=(0, 2)), key)

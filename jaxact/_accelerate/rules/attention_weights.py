@@ -96,9 +96,9 @@ def _without_top(way: Way, scores: Term, found: Found, axis: int) -> tuple[Term,
 
 def _with_sink_in_the_sum(way: Way, weights: Term) -> Middle | None:
     names = [equation.primitive.name for equation in way]
-    if "exp" not in names or "div" not in names[names.index("exp") :]:
+    later = range(names.index("exp") if "exp" in names else len(way), len(way))
+    if (division := next((i for i in later if names[i] in ("div", "mul")), None)) is None:
         return None
-    division = names.index("div", names.index("exp"))
     normalised, steps = run_along(way[division:], weights)
     if any(step.kind == "other" for step in steps):
         return None

@@ -30,7 +30,7 @@ def random_bits(way: Way, graph: Graph) -> Swap | None:
     name, params = equation.primitive.name, equation.params
     keys: Any = equation.invars[0].aval
     if (
-        not _compat.counts_each_random_entry()
+        not _compat.counts_each_random_entry(equation)
         or keys.dtype != jax.random.key_dtype(_CIPHER)
         or not is_static_and_whole(*equation.invars, *equation.outvars)
         or math.prod(params.get("shape", ())) >= 2**32

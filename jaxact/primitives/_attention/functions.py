@@ -109,7 +109,8 @@ def dot_product_attention(
 
     Returns:
       An array of shape `(*batch, T, N, V)`. With `return_residual` it comes in a pair with the
-      logsumexp, `(*batch, T, N)`, which as in `jax.nn` has the same type and no derivative.
+      logsumexp, `(*batch, T, N)`, which as in `jax.nn` has the same type and no derivative. It is
+      -inf for a row with no key and no sink.
 
     Raises:
       ShapeError: if the shapes do not fit together.
@@ -151,9 +152,9 @@ def dot_product_attention(
 
 def _read_cap(soft_cap: float | None) -> float | None:
     cap = None if soft_cap is None else real(NAME, "soft_cap", soft_cap)
-    if cap is not None and not 1 / LARGEST_CAP <= cap <= LARGEST_CAP:
+    if cap is not None and (soft_cap is True or not 1 / LARGEST_CAP <= cap <= LARGEST_CAP):
         raise ValueError(
-            f"{NAME}: soft_cap must be None or positive, from 1e-30 to 1e30, got {cap}."
+            f"{NAME}: soft_cap must be None or positive, from 1e-30 to 1e30, got {soft_cap}."
         )
     return cap
 
