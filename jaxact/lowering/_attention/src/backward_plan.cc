@@ -19,7 +19,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
       : p_(attributes, plan),
         inputs_(p_, plan),
         bounds_(p_, plan),
-        chunks_(p_, kFewChunks, floats_per_backward_row(p_)),
+        chunks_(p_, wanted_chunks(p_), floats_per_backward_row(p_)),
         key_floats_(product({p_.key_rows, p_.width})),
         value_floats_(product({p_.key_rows, p_.value_width})),
         threads_(plan.threads),
@@ -63,11 +63,15 @@ class Backward : public std::enable_shared_from_this<Backward> {
   }
 
  private:
-  static constexpr Index kFewChunks = 16;
+  // They set the order of the sums, so their number follows the shapes alone.
+  static Index wanted_chunks(const Problem& p) {
+    constexpr Index kFew = 16, kMany = 128, kEnoughRows = 6 * kSide;
+    return std::clamp(p.rows / kEnoughRows, kFew, kMany);
+  }
 
   Index chunks_in_a_wave() const {
     constexpr Index kTasksPerThread = 4, kFreeFloats = Index{1} << 18, kMostFloats = Index{1} << 25;
-    const Index wanted = threads_ == 1 ? 1 : ceil_div(kTasksPerThread * threads_, teams_);
+    const Index wanted = teams_ % threads_ == 0 ? 1 : ceil_div(kTasksPerThread * threads_, teams_);
     if (wanted == 1 || task_count(2, 2 * work_of(p_)) == 1) return 1;
     const Index floats = key_floats_ + value_floats_;
     const Index most = std::min(std::max(wanted, kFreeFloats / floats), 1 + kMostFloats / floats);

@@ -120,12 +120,12 @@ void run_chunk(const Problem& p, const Task& task, const Bounds& bounds, const O
 
 // (*operands) -> (y, top, total), all in float32
 void plan_attention(Attributes& attributes, Plan& plan) {
-  constexpr Index kWantedChunks = 32;
+  constexpr Index kChunksPerThread = 4;  // No row's result depends on its chunk.
   const Problem p(attributes, plan);
   const Outputs outputs(p, plan);
   const Bounds bounds(p, plan);
   const Index per_row = ForwardPanel::floats_per_row(p);
-  const Chunks chunks(p, kWantedChunks, per_row);
+  const Chunks chunks(p, kChunksPerThread * plan.threads, per_row);
   const auto scratch = plan.worker_scratch<float>(Block::floats(p) + Tile::kFloats +
                                                   product({chunks.panels, kSide, per_row}));
   const Index items = chunks.units * chunks.per_unit;

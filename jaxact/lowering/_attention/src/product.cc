@@ -46,14 +46,14 @@ void add_nonzero_terms(const Product& p, Index row, Index column) {
 }  // namespace
 
 void Fetches::add(const void* data, Type type, Index pitch, Range rows, Range columns) {
+  constexpr Index kPace = kCacheLineBytes / 2;  // For each term of a tile.
   if (rows.size() <= 0) return;
   const matrix::Stored stored{static_cast<const char*>(data), type, pitch, true};
   // Rows that do not start on a line may reach into one more.
   const bool is_aligned = bytes_of(type, columns.size()) % kCacheLineBytes == 0;
   if (!is_aligned) columns.stop += kCacheLineBytes / bytes_of(type, 1) - 1;
   done_ = std::max(done_, added_ + 1 - kMost);
-  streams_[added_++ % kMost].emplace(stored, matrix::Patch{rows, columns}, 1, kCacheLineBytes,
-                                     kCacheLineBytes);
+  streams_[added_++ % kMost].emplace(stored, matrix::Patch{rows, columns}, 1, kPace, kPace);
 }
 
 matrix::Stream* Fetches::current() {

@@ -26,16 +26,14 @@ struct Chunk {
   Range rows{0, 0};
 };
 
-// How units are split. It sets the order of the gradients' sums, so it follows the shapes alone.
+// How units are split.
 struct Chunks {
-  // They shrink until there are `few` in all, or for large calls more, and until they fit the
-  // cache.
-  Chunks(const Problem& p, Index few, Index floats_per_row)
+  // They shrink until there are `wanted` in all. Each copies every block that it sees, which costs
+  // more than a chunk that somewhat outgrows the cache.
+  Chunks(const Problem& p, Index wanted, Index floats_per_row)
       : units(p.examples * p.key_heads), unit_rows(p.queries * p.group) {
-    constexpr Index kMany = 128, kEnoughPanels = 5;  // Those repay copying a block.
-    const Index all = units * ceil_div(unit_rows, kSide);
-    const Index most = std::min(std::max(std::min(all / few, kEnoughPanels), all / kMany),
-                                kL2Floats * 3 / 4 / product({kSide, floats_per_row}));
+    const Index most = std::min(units * ceil_div(unit_rows, kSide) / wanted,
+                                kL2Floats * 3 / 2 / product({kSide, floats_per_row}));
     per_unit = ceil_div(unit_rows, kSide * std::clamp<Index>(most, 1, kMostPanels));
     panels = ceil_div(unit_rows, kSide * per_unit);
   }
