@@ -42,6 +42,7 @@ def training(args: argparse.Namespace) -> None:
     cases: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "plain": ({}, {}),
         "soft_cap": ({}, {"soft_cap": 50.0}),
+        "soft_cap, saturated": ({}, {"soft_cap": 1.0}),
         "sinks": ({"sinks": normal(HEADS)}, {}),
         "dropout": ({"dropout_key": jax.random.key(0)}, {"dropout_rate": 0.1}),
         "a bias for each score": ({"bias": normal(HEADS, length, length)}, {}),

@@ -8,39 +8,12 @@
 
 namespace jaxact::attention {
 
-struct Capped {
-  F value, slope;
-};
-
-// `cap * tanh(product / cap)`, and its slope by the product. Neither cancels anywhere.
-class SoftCap {
- public:
-  explicit SoftCap(double cap) : cap_(cap), rate_(-2 / cap) {}
-
-  float limit() const { return cap_; }
-
-  JAXACT_INLINE Capped operator()(F product) const {
-    using Bits = Vector<uint32_t, kLanes>;
-    const Bits sign = bit_cast<Bits>(product) & 0x80000000;
-    const F size = bit_cast<F>(bit_cast<Bits>(product) ^ sign);
-    const auto [e, less_one] = exp_and_expm1_nonpositive(size * rate_);
-    const F inverse = 1 / (1 + e), value = less_one * inverse * -cap_;
-    return {bit_cast<F>(bit_cast<Bits>(value) ^ sign), 4 * e * inverse * inverse};
-  }
-
- private:
-  float cap_, rate_;
-};
-
-// A term is the bias, or -inf for a pair that is ruled out. That hides a NaN.
-JAXACT_INLINE inline F with_term(F score, F term) {
-  return term == -kInfinity ? term : score + term;
-}
+JAXACT_INLINE inline F size_of(F x) { return bit_cast<F>(bit_cast<Ints<kLanes>>(x) & INT32_MAX); }
 
 // exp(score - top), to about 2 ULP besides the rounding of that difference. That is enough beside a
 // score's own error, and takes a third fewer steps than `exp_nonpositive`.
 JAXACT_INLINE inline F relative_weight(F score, F top) {
-  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8000fep23f;  // As in `ReducedExp`.
+  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8000fep23f;  // As in that one.
   const F x = below(score, top), shifted = x * kLog2E + kRounder;
   const F r = x * kLog2E - (shifted - kRounder);
   // The minimax polynomial for 2**r from -1/2 to 1/2 that is 1 at 0. It is within 1.1e-7.
@@ -48,6 +21,47 @@ JAXACT_INLINE inline F relative_weight(F score, F top) {
   for (float term : {0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1.f}) p = p * r + term;
   const F power = bit_cast<F>(bit_cast<Vector<uint32_t, kLanes>>(shifted) << 23);
   return x < kUnderflow ? F{} : p * power;
+}
+
+struct Capped {
+  F value, slope;
+};
+
+// `cap * tanh(product / cap)`, and its slope by the product. Neither cancels anywhere.
+class SoftCap {
+ public:
+  explicit SoftCap(double cap) : cap_(cap), inverse_(1 / cap) {}
+
+  float limit() const { return cap_; }
+  // Up to this size, `near_zero` gives the same as the whole function, in a third of the steps.
+  float near() const { return 0.55f * cap_; }
+
+  JAXACT_INLINE Capped near_zero(F product) const {
+    const F u = product * inverse_, z = u * u;
+    // tanh(u) / u = 1 + z * p. That minimax polynomial is within 4e-8.
+    F p = z * 0x1.0d5038p-6f + -0x1.af7cccp-5f;
+    for (float term : {0x1.10cef6p-3f, -0x1.555452p-2f}) p = p * z + term;
+    const F value = product * (z * p) + product, tanh = value * inverse_;
+    return {value, 1 - tanh * tanh};
+  }
+
+  JAXACT_INLINE Capped operator()(F product) const {
+    const F size = size_of(product), e = relative_weight(size * (-2 * inverse_), F{});
+    const F inverse = 1 / (1 + e), far = (cap_ - cap_ * e) * inverse;
+    const Capped close = near_zero(product);
+    return {size <= near() ? close.value
+            : product < 0  ? -far
+                           : far,
+            size <= near() ? close.slope : 4 * e * inverse * inverse};
+  }
+
+ private:
+  float cap_, inverse_;
+};
+
+// A term is the bias, or -inf for a pair that is ruled out. That hides a NaN.
+JAXACT_INLINE inline F with_term(F score, F term) {
+  return term == -kInfinity ? term : score + term;
 }
 
 // Draws by a hash of the row's seed and the key's position, with MurmurHash3's constants.

@@ -88,8 +88,7 @@ bool Panel::read_queries(const Problem& p, const Task& task, Arena& arena, float
   for (Index i = 0; key_sizes && i < lanes; i += kLanes) {
     F sum{};
     for (Index j = 0; j < p.width; ++j) {
-      const F entry = load<kLanes>(queries + j * kSide + i);
-      sum += entry < 0 ? -entry : entry;
+      sum += size_of(load<kLanes>(queries + j * kSide + i));
     }
     store(query_sizes + i, sum);
   }
@@ -228,16 +227,24 @@ void Tile::fetch_next_terms(const Problem& p, const Panel& panel, Fetches& fetch
 void Tile::apply_cap(const Problem& p, const Panel& panel, bool with_slopes) {
   const SoftCap cap = *p.soft_cap;
   float *const values = scores, *const slopes = cap_slopes;
-  if (!with_slopes) {
-    return for_each_vector(panel, [&](Index at) JAXACT_INLINE {
-      store(values + at, cap(load<kLanes>(values + at)).value);
+  auto apply = [&](auto function) JAXACT_INLINE {
+    if (!with_slopes) {
+      return for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+        store(values + at, function(load<kLanes>(values + at)).value);
+      });
+    }
+    for_each_vector(panel, [&](Index at) JAXACT_INLINE {
+      const Capped capped = function(load<kLanes>(values + at));
+      store(values + at, capped.value);
+      store(slopes + at, capped.slope);
     });
-  }
+  };
+  Ints<kLanes> is_far{};
   for_each_vector(panel, [&](Index at) JAXACT_INLINE {
-    const Capped capped = cap(load<kLanes>(values + at));
-    store(values + at, capped.value);
-    store(slopes + at, capped.slope);
+    is_far |= size_of(load<kLanes>(values + at)) > cap.near();
   });
+  if (any_lane<kLanes>(is_far)) return apply(cap);
+  apply([&](F product) JAXACT_INLINE { return cap.near_zero(product); });
 }
 
 void Tile::add_terms(const Problem& p, const Panel& panel) {

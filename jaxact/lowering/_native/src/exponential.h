@@ -19,34 +19,18 @@ JAXACT_INLINE inline F below(F x, F top) { return x >= top ? F{} : x - top; }
 // The logarithm of the least normal float32.
 inline constexpr float kUnderflow = -87.34f;
 
-// exp(x) = power * (1 + r * series), for x from kUnderflow to 0.
-struct ReducedExp {
-  JAXACT_INLINE explicit ReducedExp(F x) {
-    // Adding 1.5 * 2**23 + 127 rounds to an integer n and leaves the exponent of 2**n in the low
-    // bits.
-    constexpr float kRounder = 0x1.8000fep23f;
-    const F shifted = x * 0x1.715476p0f + kRounder, n = shifted - kRounder;
-    power = bit_cast<F>(bit_cast<Vector<uint32_t, kLanes>>(shifted) << 23);
-    r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-    // Taylor's series: the first term left out is below 2**-27 for |r| <= log(2) / 2.
-    series = r * (1.f / 5040) + 1.f / 720;
-    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f}) series = series * r + term;
-  }
-
-  F power, r, series;
-};
-
 // exp(x) for x <= 0, to about 1 ULP; 0 where it would be subnormal. NaN stays NaN.
 JAXACT_INLINE inline F exp_nonpositive(F x) {
-  const ReducedExp e(x);
-  return x < kUnderflow ? F{} : (e.series * e.r + 1) * e.power;
-}
-
-// The same, and that less 1, which keeps its digits near 0.
-JAXACT_INLINE inline std::pair<F, F> exp_and_expm1_nonpositive(F x) {
-  const ReducedExp e(x);
-  const F power = x < kUnderflow ? F{} : e.power, rest = x < kUnderflow ? F{} : e.series * e.r;
-  return {rest * power + power, rest * power + (power - 1)};
+  // Adding 1.5 * 2**23 + 127 rounds to an integer n and leaves the exponent of 2**n in the low
+  // bits.
+  constexpr float kRounder = 0x1.8000fep23f;
+  const F shifted = x * 0x1.715476p0f + kRounder, n = shifted - kRounder;
+  const F r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  // Taylor's series: the first term left out is below 2**-27 for |r| <= log(2) / 2.
+  F p = r * (1.f / 5040) + 1.f / 720;
+  for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) p = p * r + coefficient;
+  const F power = bit_cast<F>(bit_cast<Vector<uint32_t, kLanes>>(shifted) << 23);
+  return x < kUnderflow ? F{} : p * power;
 }
 
 // log(1 + x) for a finite x >= 0, to about 1 ULP. NaN stays NaN.
