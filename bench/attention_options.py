@@ -17,7 +17,7 @@ from timing import best_times
 import jaxact
 
 LOWEST = np.finfo(np.float32).min
-HEADS, SEEN = 8, 300
+HEADS, SEEN = 4, 300
 
 
 def normal(*shape: int) -> Array:
@@ -74,8 +74,8 @@ def decoding(args: argparse.Namespace) -> None:
         return jaxact.dot_product_attention(query, key, value, **options[way])
 
     print(f"  microseconds with {SEEN} keys seen, in caches of 512 and of 32,768")
-    for key_heads in HEADS, 1:
-        query = normal(1, 1, HEADS, args.width)
+    for key_heads in 8, 1:
+        query = normal(1, 1, 8, args.width)
         caches = [list(normal(2, 1, length, key_heads, args.width)) for length in (512, 32_768)]
         for way in "offset", "lengths", "mask", "bias", "wrapped":
             calls = {

@@ -116,11 +116,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
   }
 
   void run_teams(const Task& task) const {
-    const Range own = task.share(teams_);
-    // Workers take tasks in turn, so this is likely to start the same worker's next one.
-    const Index later = split_point(teams_, task.count, task.index + threads_);
+    const Range own = share_apart(task, teams_, threads_);
     for (Index team = own.start; team < own.stop; ++team) {
-      const Chunk after = dbias_ ? Chunk{} : chunks_.at(team + 1 < own.stop ? team + 1 : later, 0);
+      const Chunk after = dbias_ ? Chunk{} : chunks_.at(team + 1, 0);
       for_each_unit(task, team, [&](Index unit) {
         for (Index turn = 0; turn < chunks_.per_unit; ++turn) {
           const bool is_last = turn + 1 == chunks_.per_unit;

@@ -138,11 +138,9 @@ void plan_attention(Attributes& attributes, Plan& plan) {
       return by_turn ? chunks.at(item % chunks.units, item / chunks.units)
                      : chunks.at(item / chunks.per_unit, item % chunks.per_unit);
     };
-    const Range own = task.share(items);
-    // Workers take tasks in turn, so this is likely to start the same worker's next one.
-    const Index later = split_point(items, tasks, task.index + threads);
+    const Range own = by_turn ? task.share(items) : share_apart(task, items, threads);
     for (Index item = own.start; item < own.stop; ++item) {
-      const Chunk next = chunk_of(item + 1 < own.stop ? item + 1 : later);
+      const Chunk next = by_turn ? Chunk{} : chunk_of(item + 1);
       run_chunk(p, task, bounds, outputs, chunk_of(item), next, {task[scratch]});
     }
   });
