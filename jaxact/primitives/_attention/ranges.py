@@ -45,8 +45,8 @@ def read_limits(
     traced = Band(*(None if isinstance(side, int) else side for side in sides))
     if flag(NAME, "is_causal", is_causal):
         known = known._replace(right=min(known.right or 0, 0))
-    if type(offset) is int:
-        offset = _saturated(offset) or None
+    if isinstance(offset, int | np.integer):
+        offset = np.int32(_saturated(int(offset))) if offset else None
     arrays = (None if x is None else as_indices(NAME, x) for x in (offset, *lengths))
     return known, Limits(traced, *arrays)
 
