@@ -119,7 +119,7 @@ def ready(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
 def few_rows(args: argparse.Namespace) -> None:
     """A chain of layers whose weights outgrow the cache, wrapped in `accelerate`."""
     rng, limits = np.random.default_rng(args.seed), Limits()
-    shares, gains = [], []
+    shares, gains = [], {}
     print(f"{'% of the limit, by rows':36}", *(f"{rows:4}" for rows in args.rows))
     for (name, kind), layout in itertools.product(FORMATS.items(), args.layouts):
         sizes = [int(128 * rng.integers(low, high)) for low, high in ((5, 17), (12, 45))]
@@ -140,13 +140,13 @@ def few_rows(args: argparse.Namespace) -> None:
                 few = layers[:4]
                 both = {"jax": plain, "jaxact": jaxact.accelerate(plain)}
                 times = best_times({key: ready(fn, x, few) for key, fn in both.items()}, 2)
-                gains.append(times["jax"] / times["jaxact"])
+                gains[f"{name}, ({layout}), {rows} rows"] = times["jax"] / times["jaxact"]
         shares += line
         title = f"{name}, ({layout}), {sizes[0]}×{sizes[1]}"
         print(f"{title:36}", *(f"{share:4.0%}" for share in line), flush=True)
     print(f"of the limit: {summary(shares)}")
     if gains:
-        print(f"against stock JAX: {summary(gains)}")
+        print(f"against stock JAX: {summary([*gains.values()])}, at {min(gains, key=gains.get)}")
 
 
 def summary(ratios: list[float]) -> str:

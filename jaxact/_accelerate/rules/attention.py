@@ -23,8 +23,7 @@ from jaxact.lowering._attention.scores import sees_a_key
 from jaxact.lowering._core.arrays import widen
 from jaxact.primitives._attention.filled import Scores, filled_attention, highest_fill
 from jaxact.primitives._attention.functions import LARGEST_CAP
-from jaxact.primitives._attention.programs import is_half
-from jaxact.shapes._core.dtypes import accumulator_type
+from jaxact.shapes._core.dtypes import accumulator_type, is_half
 from jaxact.shapes._core.sizes import is_static
 
 # A wider product is no attention head, and gains nothing from tiles of scores.

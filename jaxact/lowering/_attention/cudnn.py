@@ -15,6 +15,7 @@ from jaxact.lowering._attention.scores import allowed_pairs, sees_a_key
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Target
 from jaxact.shapes._attention import AttentionOptions, Operands, scores_shape
+from jaxact.shapes._core.dtypes import is_half
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
 
@@ -72,7 +73,7 @@ def declines(
     target: Target, x: Operands[Shaped], *, options: AttentionOptions, **_: object
 ) -> str | None:
     query, key, value = x.query, x.key, x.value
-    if query.dtype not in (np.float16, jnp.bfloat16):
+    if not is_half(query.dtype):
         return "cuDNN's attention takes half precision only"
     if options.precision != lax.Precision.DEFAULT:
         return "cuDNN rounds the weights to half precision"

@@ -122,7 +122,7 @@ def _declines(
     return unsupported_type(x.query.dtype)
 
 
-def _is_training(target: Target, x: Operands[Shaped], *, save: int, **_: object) -> str | None:
+def _needs_tiles(target: Target, x: Operands[Shaped], *, save: int, **_: object) -> str | None:
     if save == len(SAVED):
         return "the backward pass needs the tiled kernel's own scores"
     return None if x.seeds is None and x.kept is None else "it has no dropout"
@@ -136,7 +136,7 @@ def _has_many_queries(target: Target, x: Operands[Shaped], **_: object) -> str |
 DECODE = native_candidate(
     "decoding_kernel",
     partial(_forward, "attention_decode"),
-    first_reason(_declines, _is_training),
+    first_reason(_declines, _needs_tiles),
     _has_many_queries,
     niche=True,
 )

@@ -21,10 +21,10 @@ Role: TypeAlias = Literal["forward", "data", "kernel"]
 # Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a batch
 # of products, and at a convolution.
 _LEAST_PRODUCTS, _LEAST_BATCHED_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**21, 2**18, 2**9
-# With fewer rows, the time goes to reading the weights. XLA is as fast at float32 ones that stay in
-# the L2 cache, unless it has to transpose them. It widens any others first.
+# With fewer rows, the time goes to reading the weights. XLA is as fast at few float32 ones, and
+# widens any others first.
 _FEW_ROWS = 32
-_LEAST_WEIGHTS, _LEAST_TRANSPOSED_WEIGHTS, _LEAST_NARROW_WEIGHTS = 2**18, 2**16, 2**12
+_LEAST_WEIGHTS, _LEAST_NARROW_WEIGHTS = 2**16, 2**12
 # It multiplies a matrix by one vector as fast while the matrix fits in the shared cache.
 _LEAST_WEIGHTS_FOR_A_VECTOR = 2**22
 _TINY = "so few products do not repay a kernel's call"
@@ -74,11 +74,12 @@ def why_xla_keeps_up(
         least = _LEAST_BATCHED_PRODUCTS if examples > 1 else _LEAST_PRODUCTS
         return _TINY if examples * rows * weights < least else None
     if role == "forward":
-        gains = weights >= _LEAST_WEIGHTS or (examples > 1 and rows * weights >= _LEAST_WEIGHTS)
+        is_long_batch = examples > 1 and rows * weights >= _LEAST_BATCHED_PRODUCTS
+        gains = weights >= _LEAST_WEIGHTS or is_long_batch
     elif rows == 1:
         gains = weights >= _LEAST_WEIGHTS_FOR_A_VECTOR
     else:
-        gains = examples * weights >= _LEAST_TRANSPOSED_WEIGHTS
+        gains = examples * weights >= _LEAST_WEIGHTS
     return None if gains else "XLA is as fast with so few rows and weights"
 
 

@@ -13,7 +13,7 @@ from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, spread
 from jaxact.shapes._attention import AttentionOptions, Operands, scores_shape
-from jaxact.shapes._core.dtypes import float_type, is_float8
+from jaxact.shapes._core.dtypes import float_type, is_float8, is_half
 from jaxact.shapes._core.operands import check_broadcasts
 from jaxact.shapes._core.sizes import Shape
 
@@ -62,10 +62,6 @@ def _typed_heads(
         query *= as_float(NAME, scale).astype(query.dtype)
     key, value = (a if is_half(a.dtype) else a.astype(dtype) for a in (key, value))
     return query, key, value
-
-
-def is_half(dtype: np.dtype) -> bool:
-    return dtype in (np.float16, jnp.bfloat16)
 
 
 def _parameter(x: Array, query: Array) -> Array:

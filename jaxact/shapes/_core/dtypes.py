@@ -12,6 +12,10 @@ def accumulator_type(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32) if narrow else dtype
 
 
+def is_half(dtype: np.dtype) -> bool:
+    return dtype in (np.float16, jnp.bfloat16)
+
+
 def is_float8(dtype: DTypeLike) -> bool:
     """Whether it is a float of 8 bits or fewer. Most have no infinities, and none is promoted."""
     return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize == 1

@@ -65,16 +65,18 @@ class Backward : public std::enable_shared_from_this<Backward> {
  private:
   // They set the order of the sums, so their number follows the shapes alone.
   static Index wanted_chunks(const Problem& p) {
-    constexpr Index kFew = 16, kMany = 128, kEnoughRows = 6 * kSide;
+    constexpr Index kFew = 16, kMany = 128, kEnoughRows = 6 * kSide, kLeastRows = 4 * kSide;
+    if (p.rows >= kMany * kLeastRows) return kMany;  // Such a call could fill a large machine.
     return std::clamp(p.rows / kEnoughRows, kFew, kMany);
   }
 
   Index chunks_in_a_wave() const {
-    constexpr Index kTasksPerThread = 4, kFreeFloats = Index{1} << 18, kMostFloats = Index{1} << 25;
+    constexpr Index kTasksPerThread = 4, kFreeFloats = Index{1} << 18;
+    const Index room = std::max<Index>(threads_, 32) << 20;  // For the copies.
     const Index wanted = teams_ % threads_ == 0 ? 1 : ceil_div(kTasksPerThread * threads_, teams_);
     if (wanted == 1 || task_count(2, 2 * work_of(p_)) == 1) return 1;
     const Index floats = key_floats_ + value_floats_;
-    const Index most = std::min(std::max(wanted, kFreeFloats / floats), 1 + kMostFloats / floats);
+    const Index most = std::min(std::max(wanted, kFreeFloats / floats), 1 + room / floats);
     return ceil_div(chunks_.per_unit, ceil_div(chunks_.per_unit, most));
   }
 

@@ -5,11 +5,6 @@ namespace {
 
 constexpr Extremes kUnknown{-kInfinity, kInfinity};
 
-template <class V>
-JAXACT_INLINE inline auto greatest_lane(V v) {
-  return fold_lanes(v, [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); });
-}
-
 Extremes extremes_of(const float* bias, Index count) {
   // A bias that varies and is not low is of no use here, and need not be read twice.
   if (count > 1 && bias[0] != bias[1] && !(bias[0] < kLowBias)) return kUnknown;

@@ -199,7 +199,7 @@ class Decode {
       store(scores + i, score);
       tops = maximum(tops, score);
     }
-    top = fold_lanes(tops, [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); });
+    top = greatest_lane(tops);
     tops = splat<kLanes>(top);
     for (Index i = 0; i < kSpan; i += kLanes) {
       const F weights = exp_nonpositive(below(load<kLanes>(scores + i), tops));

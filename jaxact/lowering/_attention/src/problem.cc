@@ -45,7 +45,7 @@ float greatest_term(const Problem& p, const Row& row, Range keys) {
     for (Index i = kLanes; i < count; i += kLanes) own = maximum(own, load<kLanes>(from + i));
     greatest = maximum(greatest, own);
   }
-  return fold_lanes(greatest, [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); });
+  return greatest_lane(greatest);
 }
 
 Range without_hidden(const Problem& p, const Row& row) {

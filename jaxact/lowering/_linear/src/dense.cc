@@ -86,9 +86,10 @@ class Dense {
   }
 
   // Other cores wrote the parts, which makes them slow to read.
-  Index adding_tasks() const {
-    return task_count(sizes_.rows * ceil_div(sizes_.columns, kAddedColumns),
-                      4 * grid_.parts * sizes_.rows * sizes_.columns);
+  Index adding_tasks(const Plan& plan) const {
+    return task_count(
+        sizes_.rows * ceil_div(sizes_.columns, kAddedColumns),
+        (plan.has_many_threads() ? 16 : 4) * grid_.parts * sizes_.rows * sizes_.columns);
   }
 
  private:
@@ -106,7 +107,10 @@ class Dense {
                        !is_scaled() && has(Feature::kBfloat16Products);
     // Up to so many rows, widening the weights again for each few is faster than packing them.
     const Index few_rows = pairs ? 16 : 32;
-    if (sizes_.rows <= few_rows && reads_in_place(weights, is_scaled() ? &scales : nullptr)) {
+    // With vectors along the columns and next to no widening, it is twice as many.
+    const bool is_cheap = !pairs && !weights.terms_are_adjacent && bits_of(weights.type) > 8;
+    if (sizes_.rows <= (is_cheap ? 2 * few_rows : few_rows) &&
+        reads_in_place(weights, is_scaled() ? &scales : nullptr)) {
       return {&tile_for(Type::kF32), true, kPassWords};
     }
     // Shorter passes have wider patches, which matters while memory sets the pace.
@@ -139,7 +143,7 @@ const Kernel kDense("dense", [](Attributes& attributes, Plan& plan) {
     for (Index i = cells.start; i < cells.stop; ++i) dense->compute(task, i);
   });
   if (dense->grid().parts > 1) {
-    plan.add_stage(dense->adding_tasks(), [=](const Task& task) { dense->add_parts(task); });
+    plan.add_stage(dense->adding_tasks(plan), [=](const Task& task) { dense->add_parts(task); });
   }
 });
 

@@ -11,7 +11,7 @@ using namespace matrix;
 // A slab of x stays in the L2 cache, beside two patches.
 constexpr Index kSlabWords = kL2Floats / 2;
 // A patch that is packed, and one that is read in place through the L1 cache.
-constexpr Index kPatchBytes = 128 << 10, kNearPatchBytes = 16 << 10;
+constexpr Index kPatchBytes = 128 << 10, kNearPatchBytes = 32 << 10;
 // Fetching more slowly than this, in bytes for each term of a tile, costs more than it spreads out.
 constexpr Index kLeastPace = 16;
 
@@ -74,13 +74,17 @@ class BlockProduct {
   }
 
  private:
-  // Deep bands add to the sums less often, but two must fit in the L2 cache. The depth sets the
-  // order of the sums, so it does not depend on the block's columns.
+  // Shallow bands stay in the L1 cache, which matters while memory sets the pace. Deep ones add to
+  // the sums less often, but two must fit in the L2 cache. The depth sets the order of the sums, so
+  // it does not depend on the block's columns.
   Index band_terms() const {
     const Stored& weights = factors_.weights;
     const Index row_bytes = std::min(bytes_of(weights.type, weights.pitch), kLongRowBytes);
-    Index terms = block_.rows.size() > 4 ? 64 : 32;
-    while (terms * row_bytes > 3 * kPatchBytes) terms /= 2;
+    const Index per_word = bits_of(Type::kF32) / bits_of(weights.type);
+    const Index wanted =
+        std::max(block_.rows.size() * per_word * per_word, kNearPatchBytes / row_bytes);
+    Index terms = 64;
+    while (terms > 8 && (terms > wanted || terms * row_bytes > 3 * kPatchBytes)) terms /= 2;
     return terms;
   }
 

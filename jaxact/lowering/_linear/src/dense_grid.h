@@ -23,8 +23,11 @@ class Grid {
  public:
   Grid(const Sizes& sizes, const matrix::Stored& weights, bool is_in_place, Index threads)
       : sizes_(sizes), bits_(bits_of(weights.type)), is_in_place_(is_in_place) {
-    // Weights that are read in place are best read in whole rows of their memory.
-    const Index widest = is_in_place ? std::min<Index>(8192, kLongRowBytes * 8 / bits_) : 512;
+    // Weights that are read in place are best read in whole rows of their memory, as long as the
+    // sums stay in the L2 cache.
+    const Index widest = is_in_place ? std::min(kLongRowBytes * 8 / bits_,
+                                                kL2Floats / 4 / std::max<Index>(sizes.rows, 4))
+                                     : 512;
     row_cuts_ = ceil_div(sizes.rows, kBlockRows);
     column_cuts_ = ceil_div(sizes.columns, widest);
     parts = is_in_place && !weights.terms_are_adjacent ? band_parts() : spare_parts();

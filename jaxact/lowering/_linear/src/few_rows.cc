@@ -7,17 +7,18 @@ using namespace matrix;
 
 // The rows of the largest tile. Its sums must leave registers for widening the weights.
 template <Type T>
-constexpr int kTallest = kVectors < 4      ? 3
-                         : bits_of(T) == 4 ? 4
-                                           : 6;
+constexpr int kTallest = bits_of(T) == 4 ? 4 : 6;
 
-// Covers the rows with tiles: `f(rows, first)`.
+// Covers the rows with tiles: `f(rows, vectors, first)`. A step has four vectors of weights, but
+// with few registers a tall tile takes them in two halves.
 template <Type T, class F>
 JAXACT_INLINE inline void for_each_tile_of(Index rows, F f) {
+  auto tile = [&](auto size, Index first)
+                  JAXACT_INLINE { f(size, Constant<(size > 2 ? kVectors : 4)>{}, first); };
   if constexpr (kTallest<T> > 4) {
-    for_each_tile<kTallest<T>, 4, 2, 1>(rows, f);
+    for_each_tile<kTallest<T>, 4, 2, 1>(rows, tile);
   } else {
-    for_each_tile<kTallest<T>, 2, 1>(rows, f);
+    for_each_tile<kTallest<T>, 2, 1>(rows, tile);
   }
 }
 
@@ -38,7 +39,7 @@ struct Numbers {
 template <Type T>
 Stream stream_for(const FewRows& p, const Patch& next) {
   Index tiles = 0;
-  for_each_tile_of<T>(p.rows, [&](auto, Index) { ++tiles; });
+  for_each_tile_of<T>(p.rows, [&](auto, auto, Index) { ++tiles; });
   const Index steps = p.patch.lines.size() * p.patch.terms.size() / kStepWeights * tiles;
   return {p.weights, next, steps, 1, bytes_of(T, kStepWeights)};
 }
@@ -58,19 +59,23 @@ JAXACT_INLINE inline void tile_of_rows(const FewRows& p, Index row, Index column
     if constexpr (kInTurns) take_turns(zero);
   }
   for (const float* end = x + terms.size(); x != end; ++x, weights += pitch) {
-    if (stream) stream->step<bytes_of(T, kStepWeights), bits_of(T) <= 8>();
-    Lanes in_turns[4];
-    if constexpr (kInTurns) widen_in_turns<T>(weights, in_turns);
+    if (stream) stream->step<bytes_of(T, kStepWeights), Cache::kL1>();
+    Lanes w[V];
+    if constexpr (kInTurns) widen_in_turns<T>(weights, w);
     unroll<V>([&](int v) JAXACT_INLINE {
-      Lanes w = kInTurns ? in_turns[v] : widen<T>(weights + bytes_of(T, v * kLanes));
-      if constexpr (S == kShiftedAndScaled) w -= zero[v];
-      unroll<R>([&](int r) JAXACT_INLINE { sums[r][v] += splat<kLanes>(x[r * x_pitch]) * w; });
+      if constexpr (!kInTurns) w[v] = widen_shrunk<T>(weights + bytes_of(T, v * kLanes));
+      if constexpr (S == kShiftedAndScaled) w[v] -= zero[v];
+    });
+    unroll<R>([&](int r) JAXACT_INLINE {
+      const Lanes own = splat<kLanes>(x[r * x_pitch]);
+      unroll<V>([&](int v) JAXACT_INLINE { sums[r][v] += own * w[v]; });
     });
   }
   if constexpr (kInTurns) unroll<R>([&](int r) JAXACT_INLINE { undo_turns(sums[r]); });
   float* to = p.sums + row * to_pitch + (column - p.patch.lines.start);
   unroll<V>([&](int v) JAXACT_INLINE {
-    const Lanes scale = S != kPlain ? load<kLanes>(numbers.scale + v * kLanes) : splat<kLanes>(1.f);
+    Lanes scale = splat<kLanes>(kShrinkage<T>);
+    if constexpr (S != kPlain) scale *= load<kLanes>(numbers.scale + v * kLanes);
     unroll<R>([&](int r) JAXACT_INLINE {
       float* sum = to + r * to_pitch + v * kLanes;
       store(sum, load<kLanes>(sum) + sums[r][v] * scale);
@@ -107,9 +112,8 @@ void multiply_rows(const FewRows& p, const Patch& next) {
   auto multiply = [&](Range terms, auto numbers_at) JAXACT_INLINE {
     for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kStepWeights) {
       const Numbers numbers = numbers_at(c);
-      for_each_tile_of<T>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
-        // With few registers, the tallest tile takes its columns in two halves.
-        constexpr int R = decltype(rows)::value, V = R < 3 ? 4 : kVectors;
+      for_each_tile_of<T>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
+        constexpr int R = decltype(rows)::value, V = decltype(vectors)::value;
         tile_of_rows<T, S, R, V>(p, r, c, terms, numbers, &stream);
         if constexpr (V < 4) {
           constexpr Index kHalf = S != kPlain ? V * kLanes : 0;
@@ -136,21 +140,25 @@ void multiply_rows(const FewRows& p, const Patch& next) {
 // The terms that share their scales and zero points, in both operands that have blocks.
 Index block_of(const Scales& scales) { return std::min(scales.scale.terms, scales.zero.terms); }
 
-template <Type T, Scaling S, int R>
-JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column, Stream& stream) {
+template <Type T, Scaling S, int R, int V>
+JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column, Stream* stream) {
   const Range terms = p.patch.terms;
   const Index pitch = bytes_of(T, p.weights.pitch), x_pitch = p.x_pitch;
   const char* weights = p.weights.data + column * pitch + bytes_of(T, terms.start);
   const float* x = p.x + row * x_pitch;
-  Lanes sums[R][kDots] = {}, scale[kDots] = {}, zero[kDots] = {};
+  Lanes sums[R][kDots] = {}, scale[V] = {}, zero[V] = {};
   auto add_until = [&](const float* end) JAXACT_INLINE {
     for (; x != end; x += kLanes, weights += bytes_of(T, kLanes)) {
-      stream.step<bytes_of(T, kStepWeights), bits_of(T) <= 8>();
-      unroll<kDots>([&](int c) JAXACT_INLINE {
-        Lanes w = widen<T>(weights + c * pitch);
-        if constexpr (S == kShiftedAndScaled) w -= zero[c];
-        if constexpr (S != kPlain) w *= scale[c];
-        unroll<R>([&](int r) JAXACT_INLINE { sums[r][c] += load<kLanes>(x + r * x_pitch) * w; });
+      if (stream) stream->step<bytes_of(T, kStepWeights), Cache::kL1>();
+      Lanes w[V];
+      unroll<V>([&](int c) JAXACT_INLINE {
+        w[c] = widen_shrunk<T>(weights + c * pitch);
+        if constexpr (S == kShiftedAndScaled) w[c] -= zero[c];
+        if constexpr (S != kPlain) w[c] *= scale[c];
+      });
+      unroll<R>([&](int r) JAXACT_INLINE {
+        const Lanes own = load<kLanes>(x + r * x_pitch);
+        unroll<V>([&](int c) JAXACT_INLINE { sums[r][c] += own * w[c]; });
       });
     }
   };
@@ -161,7 +169,7 @@ JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column
     const Index block = block_of(s);
     for (Index left = terms.size(), count = block - terms.start % block; left > 0;
          left -= count, count = block) {
-      unroll<kDots>([&](int c) JAXACT_INLINE {
+      unroll<V>([&](int c) JAXACT_INLINE {
         scale[c] = splat<kLanes>(at.scale[c * s.scale.column_stride]);
         zero[c] = splat<kLanes>(at.zero[c * s.zero.column_stride]);
       });
@@ -173,7 +181,8 @@ JAXACT_INLINE inline void tile_of_dots(const FewRows& p, Index row, Index column
   }
   unroll<R>([&](int r) JAXACT_INLINE {
     float* to = p.sums + (row + r) * p.sums_pitch + (column - p.patch.lines.start);
-    store(to, load<kDots>(to) + sum_each(sums[r]));
+    const Floats<kDots> totals = sum_each(sums[r]) * kShrinkage<T>;
+    store(to, load<V>(to) + load<V>(reinterpret_cast<const float*>(&totals)));
   });
 }
 
@@ -192,8 +201,10 @@ void multiply_dots(const FewRows& p, const Patch& next) {
       fetch_ahead(p.scales->scale, c);
       fetch_ahead(p.scales->zero, c);
     }
-    for_each_tile_of<T>(p.rows, [&](auto rows, Index r) JAXACT_INLINE {
-      tile_of_dots<T, S, decltype(rows)::value>(p, r, c, stream);
+    for_each_tile_of<T>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
+      constexpr int R = decltype(rows)::value, V = decltype(vectors)::value;
+      tile_of_dots<T, S, R, V>(p, r, c, &stream);
+      if constexpr (V < kDots) tile_of_dots<T, S, R, V>(p, r, c + V, nullptr);
     });
   }
 }

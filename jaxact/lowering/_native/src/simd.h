@@ -167,6 +167,11 @@ JAXACT_INLINE inline auto sum_lanes(V v) {
   return fold_lanes(v, [](auto a, auto b) JAXACT_INLINE { return a + b; });
 }
 
+template <class V>
+JAXACT_INLINE inline auto greatest_lane(V v) {
+  return fold_lanes(v, [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); });
+}
+
 // Hides a pointer's origin, so that the compiler steps one register along a row instead of keeping
 // (and spilling) an offset for each of its entries.
 template <class T>

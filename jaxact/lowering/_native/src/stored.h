@@ -22,6 +22,8 @@ struct Stored {
   bool terms_are_adjacent;
 };
 
+enum class Cache { kL1, kL2 };
+
 // Fetches a patch in the order of its memory, a little in each step of the work on the patch
 // before. A tile's own order would leave the memory idle most of the time, and bursts would stall
 // the tile.
@@ -45,11 +47,11 @@ class Stream {
   bool wants(Index steps) { return (steps_left_ -= steps) + steps > 0; }
 
   // `Bytes` is the constructor's `most`.
-  template <int Bytes, bool IntoL1 = false>
+  template <int Bytes, Cache Into = Cache::kL2>
   JAXACT_INLINE void step() {
     auto fetch = [&](int line) JAXACT_INLINE {
       const void* address = reinterpret_cast<const void*>(next_ + line * kCacheLineBytes);
-      __builtin_prefetch(address, 0, IntoL1 ? 3 : 2);
+      __builtin_prefetch(address, 0, Into == Cache::kL1 ? 3 : 2);
     };
     fetch(0);
     if (Bytes > kCacheLineBytes && pace_ > kCacheLineBytes) {

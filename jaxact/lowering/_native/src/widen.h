@@ -115,8 +115,12 @@ JAXACT_INLINE inline Shorts to_float16(Lanes v) {
 #endif
 }
 
+// `widen_shrunk` gives values divided by this, which spares a tile a product for each weight.
 template <Type T>
-JAXACT_INLINE inline Lanes widen(const char* from) {
+inline constexpr float kShrinkage = T == Type::kF8E4M3FN ? 0x1p8f : 1;
+
+template <Type T>
+JAXACT_INLINE inline Lanes widen_shrunk(const char* from) {
   if constexpr (T == Type::kF32) {
     return load<kLanes>(reinterpret_cast<const float*>(from));
   } else if constexpr (T == Type::kBF16) {
@@ -126,10 +130,9 @@ JAXACT_INLINE inline Lanes widen(const char* from) {
   } else if constexpr (T == Type::kF8E5M2) {
     return from_float16(load_bytes<uint16_t, uint8_t>(from) << 8);
   } else if constexpr (T == Type::kF8E4M3FN) {
-    // As a float16 whose exponent has a further bit. Only a NaN, which is all ones, carries into
-    // it.
+    // As a float16 whose exponent has a further bit. Only a NaN, being all ones, carries into it.
     const Shorts bits = load_bytes<uint16_t, int8_t>(from) << 7;
-    return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 0x1p8f;
+    return from_float16(bits ^ ((bits + 0x80) & 0x4000));
   } else if constexpr (T == Type::kS8) {
     return __builtin_convertvector(load_bytes<int32_t, int8_t>(from), Lanes);
   } else if constexpr (T == Type::kU8) {
@@ -139,8 +142,13 @@ JAXACT_INLINE inline Lanes widen(const char* from) {
   }
 }
 
-// Four vectors of 4-bit values are quicker to widen if they take turns: value i goes to vector i
-// % 4.
+template <Type T>
+JAXACT_INLINE inline Lanes widen(const char* from) {
+  return widen_shrunk<T>(from) * kShrinkage<T>;
+}
+
+// Four vectors of 4-bit values are quicker to widen if they take turns: of each four adjacent
+// values, one goes to each vector.
 template <Type T>
 JAXACT_INLINE inline void widen_in_turns(const char* from, Lanes (&to)[4]) {
   const Shorts shorts = load<kLanes>(reinterpret_cast<const uint16_t*>(from));

@@ -71,8 +71,7 @@ struct LongRow {
       even = maximum(even, load<kLanes>(x + i));
       odd = maximum(odd, load<kLanes>(x + i + kLanes));
     }
-    return splat<kLanes>(
-        fold_lanes(maximum(even, odd), [](auto a, auto b) JAXACT_INLINE { return maximum(a, b); }));
+    return splat<kLanes>(greatest_lane(maximum(even, odd)));
   }
 
   // Sums bursts of vectors in float32 and the bursts in double, whatever the row's length.
