@@ -5,20 +5,19 @@ namespace {
 
 using namespace matrix;
 
-// The rows of the largest tile. Its sums must leave registers for widening the weights.
-template <Type T>
-constexpr int kTallest = bits_of(T) == 4 ? 4 : 6;
-
-// Covers the rows with tiles: `f(rows, vectors, first)`. A step has four vectors of weights, but
-// with few registers a tall tile takes them in two halves.
-template <Type T, class F>
+// Covers the rows with tiles: `f(rows, vectors, first)`. A step has four vectors of weights. A tile
+// takes them in two halves if its sums would leave no registers for widening them.
+template <Type T, bool TermsAreAdjacent, class F>
 JAXACT_INLINE inline void for_each_tile_of(Index rows, F f) {
-  auto tile = [&](auto size, Index first)
-                  JAXACT_INLINE { f(size, Constant<(size > 2 ? kVectors : 4)>{}, first); };
-  if constexpr (kTallest<T> > 4) {
-    for_each_tile<kTallest<T>, 4, 2, 1>(rows, tile);
+  auto tile = [&](auto size, Index first) JAXACT_INLINE {
+    f(size, Constant<(size > kRows ? 2 : size > 2 ? kVectors : 4)>{}, first);
+  };
+  if constexpr (bits_of(T) == 4) {
+    for_each_tile<4, 2, 1>(rows, tile);
+  } else if constexpr (bits_of(T) == 8 && kVectors == 4 && !TermsAreAdjacent) {
+    for_each_tile<8, kRows, 4, 2, 1>(rows, tile);  // A taller one widens each weight less often.
   } else {
-    for_each_tile<kTallest<T>, 2, 1>(rows, tile);
+    for_each_tile<kRows, 4, 2, 1>(rows, tile);
   }
 }
 
@@ -36,10 +35,10 @@ struct Numbers {
 };
 
 // Each tile of rows takes one step for so many weights.
-template <Type T>
+template <Type T, bool TermsAreAdjacent>
 Stream stream_for(const FewRows& p, const Patch& next) {
   Index tiles = 0;
-  for_each_tile_of<T>(p.rows, [&](auto, auto, Index) { ++tiles; });
+  for_each_tile_of<T, TermsAreAdjacent>(p.rows, [&](auto, auto, Index) { ++tiles; });
   const Index steps = p.patch.lines.size() * p.patch.terms.size() / kStepWeights * tiles;
   return {p.weights, next, steps, 1, bytes_of(T, kStepWeights)};
 }
@@ -108,11 +107,11 @@ class NumbersOfTerm {
 
 template <Type T, Scaling S>
 void multiply_rows(const FewRows& p, const Patch& next) {
-  Stream stream = stream_for<T>(p, next);
+  Stream stream = stream_for<T, false>(p, next);
   auto multiply = [&](Range terms, auto numbers_at) JAXACT_INLINE {
     for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kStepWeights) {
       const Numbers numbers = numbers_at(c);
-      for_each_tile_of<T>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
+      for_each_tile_of<T, false>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
         constexpr int R = decltype(rows)::value, V = decltype(vectors)::value;
         tile_of_rows<T, S, R, V>(p, r, c, terms, numbers, &stream);
         if constexpr (V < 4) {
@@ -195,18 +194,19 @@ JAXACT_INLINE inline void fetch_ahead(const BlockValues& values, Index column) {
 
 template <Type T, Scaling S>
 void multiply_dots(const FewRows& p, const Patch& next) {
-  Stream stream = stream_for<T>(p, next);
-  for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kDots) {
-    if constexpr (S != kPlain) {
-      fetch_ahead(p.scales->scale, c);
-      fetch_ahead(p.scales->zero, c);
-    }
-    for_each_tile_of<T>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
-      constexpr int R = decltype(rows)::value, V = decltype(vectors)::value;
+  Stream stream = stream_for<T, true>(p, next);
+  // A tile's rows of x stay in the L1 cache, since they are larger than its weights.
+  for_each_tile_of<T, true>(p.rows, [&](auto rows, auto vectors, Index r) JAXACT_INLINE {
+    constexpr int R = decltype(rows)::value, V = decltype(vectors)::value;
+    for (Index c = p.patch.lines.start; c < p.patch.lines.stop; c += kDots) {
+      if (S != kPlain && r == 0) {
+        fetch_ahead(p.scales->scale, c);
+        fetch_ahead(p.scales->zero, c);
+      }
       tile_of_dots<T, S, R, V>(p, r, c, &stream);
       if constexpr (V < kDots) tile_of_dots<T, S, R, V>(p, r, c + V, nullptr);
-    });
-  }
+    }
+  });
 }
 
 // Other weights seldom have scales, or zero points.
