@@ -100,16 +100,22 @@ class Dense {
 
   bool is_scaled() const { return scale_ || zero_; }
 
+  // Up to so many rows, widening the weights again for each few is faster than packing them.
+  Index most_rows_in_place(Index few_rows, bool pairs) const {
+    const Stored& weights = weights_.layout;
+    // Each sum then ends in an addition across a vector, which only a long one repays.
+    if (weights.terms_are_adjacent) return std::min(few_rows, sizes_.terms / 8);
+    if (sizes_.columns < kMostColumns) return 0;
+    return !pairs && bits_of(weights.type) > 8 ? 2 * few_rows : few_rows;
+  }
+
   Method choose_method() const {
     const Stored& weights = weights_.layout;
     const Scales scales{scale_.layout, zero_.layout, bool(zero_)};
     const bool pairs = x_.layout.type == Type::kBF16 && weights.type == Type::kBF16 &&
                        !is_scaled() && has(Feature::kBfloat16Products);
-    // Up to so many rows, widening the weights again for each few is faster than packing them.
     const Index few_rows = pairs ? 16 : 32;
-    // With vectors along the columns and next to no widening, it is twice as many.
-    const bool is_cheap = !pairs && !weights.terms_are_adjacent && bits_of(weights.type) > 8;
-    if (sizes_.rows <= (is_cheap ? 2 * few_rows : few_rows) &&
+    if (sizes_.rows <= most_rows_in_place(few_rows, pairs) &&
         reads_in_place(weights, is_scaled() ? &scales : nullptr)) {
       return {&tile_for(Type::kF32), true, kPassWords};
     }
