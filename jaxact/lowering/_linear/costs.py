@@ -73,9 +73,10 @@ def why_xla_keeps_up(
     if role == "kernel" or rows >= _FEW_ROWS:
         least = _LEAST_BATCHED_PRODUCTS if examples > 1 else _LEAST_PRODUCTS
         return _TINY if examples * rows * weights < least else None
+    if examples > 1 and rows > 1 and examples * rows * weights >= _LEAST_BATCHED_PRODUCTS:
+        return None
     if role == "forward":
-        is_long_batch = examples > 1 and rows * weights >= _LEAST_BATCHED_PRODUCTS
-        gains = weights >= _LEAST_WEIGHTS or is_long_batch
+        gains = weights >= _LEAST_WEIGHTS
     elif rows == 1:
         gains = weights >= _LEAST_WEIGHTS_FOR_A_VECTOR
     else:

@@ -101,8 +101,9 @@ class Dense {
   bool is_scaled() const { return scale_ || zero_; }
 
   // Up to so many rows, widening the weights again for each few is faster than packing them.
-  Index most_rows_in_place(Index few_rows, bool pairs) const {
+  Index most_rows_in_place(bool pairs) const {
     const Stored& weights = weights_.layout;
+    const Index few_rows = pairs ? 16 : 32;
     // Each sum then ends in an addition across a vector, which only a long one repays.
     if (weights.terms_are_adjacent) return std::min(few_rows, sizes_.terms / 8);
     if (sizes_.columns < kMostColumns) return 0;
@@ -114,13 +115,12 @@ class Dense {
     const Scales scales{scale_.layout, zero_.layout, bool(zero_)};
     const bool pairs = x_.layout.type == Type::kBF16 && weights.type == Type::kBF16 &&
                        !is_scaled() && has(Feature::kBfloat16Products);
-    const Index few_rows = pairs ? 16 : 32;
-    if (sizes_.rows <= most_rows_in_place(few_rows, pairs) &&
+    if (sizes_.rows <= most_rows_in_place(pairs) &&
         reads_in_place(weights, is_scaled() ? &scales : nullptr)) {
       return {&tile_for(Type::kF32), true, kPassWords};
     }
     // Shorter passes have wider patches, which matters while memory sets the pace.
-    const Index pass_words = sizes_.rows <= 3 * few_rows ? kPassWords / 2 : kPassWords;
+    const Index pass_words = sizes_.rows <= (pairs ? 48 : 96) ? kPassWords / 2 : kPassWords;
     return {&tile_for(pairs ? Type::kBF16 : Type::kF32), false, pass_words};
   }
 

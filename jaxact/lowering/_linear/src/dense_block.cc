@@ -28,6 +28,7 @@ Range first_of(Range range, Index count) {
 struct View {
   const float* data;
   Index pitch;
+  Index step = 1;  // From one word of a row to the next.
 };
 
 class BlockProduct {
@@ -115,6 +116,12 @@ class BlockProduct {
     if (x.type == Type::kF32 && x.terms_are_adjacent && is_spread) {
       return {reinterpret_cast<const float*>(x.at(block_.rows.start, terms.start)), x.pitch};
     }
+    // A tile may also read across the rows of memory. Transposing those repays only if they lie far
+    // apart, or if many panels use them.
+    const bool is_near = x.pitch <= (block_.columns.size() <= 256 ? 2048 : 512);
+    if (x.type == Type::kF32 && !x.terms_are_adjacent && is_spread && is_near && !is_in_place_) {
+      return {reinterpret_cast<const float*>(x.at(block_.rows.start, terms.start)), 1, x.pitch};
+    }
     const Index pitch = pitch_for(ceil_div(terms.size(), tile_.terms_per_word));
     tile_.pack(x, {block_.rows, terms}, {block_.packed_x, pitch, true});
     return {block_.packed_x, pitch};
@@ -165,10 +172,10 @@ class BlockProduct {
         const Range terms = first_of({t, all_terms.stop}, pass_terms_);
         const View panel = panel_of({columns, terms});
         const Terms run{
-            .offset = 0, .step = 1, .first = 0, .count = ceil_div(terms.size(), per_word)};
+            .offset = 0, .step = x_.step, .first = 0, .count = ceil_div(terms.size(), per_word)};
         const bool is_first = t == block_.terms.start && !is_in_place_;
         tile_.multiply({
-            .a = x + (t - all_terms.start) / per_word,
+            .a = x + (t - all_terms.start) / per_word * x_.step,
             .sources = {x_.pitch},
             .terms = &run,
             .terms_end = &run + 1,

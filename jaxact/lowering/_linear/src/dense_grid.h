@@ -70,17 +70,17 @@ class Grid {
     return {units.start * unit, std::min(total, units.stop * unit)};
   }
 
-  // The work in units of 2**21 multiply-adds, if a weight takes at least `least_each` of those.
-  Index units(Index least_each) const {
+  // The work in units of so many multiply-adds, if a weight takes at least `least_each` of those.
+  Index units(double unit, Index least_each) const {
     const double per_weight = std::max(sizes_.rows, least_each);
-    return std::clamp(per_weight * sizes_.terms * sizes_.columns * 0x1p-21, 1., 0x1p20);
+    return std::clamp(per_weight * sizes_.terms * sizes_.columns / unit, 1., 0x1p20);
   }
 
   // How many would each repay waking a thread. A task's first weights come slowly in any type.
-  Index worthwhile_tasks() const { return units(32); }
+  Index worthwhile_tasks() const { return units(is_in_place_ ? 0x1p21 : 0x1p20, 32); }
 
   // How many would each be long beside that start. A bit from memory then takes a multiply-add.
-  Index long_tasks() const { return units(bits_) / 16; }
+  Index long_tasks() const { return units(0x1p25, bits_); }
 
   // Two or more threads each read a stretch of the weights, if the parts' sums are far smaller.
   Index band_parts() const {
