@@ -7,12 +7,12 @@ BIN := $(VENV)/bin
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: programs products pretrained threads kernels gpu-check large sanitize
+.PHONY: programs products sparse pretrained threads kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
 demo test test-thorough compare programs bench models transformers accuracy large: kernels
-products pretrained threads: kernels
+products sparse pretrained threads: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -51,6 +51,9 @@ models: $(VENV)/bench.installed  # ResNet-18 and MobileNetV2 beside stock JAX an
 products: $(VENV)/bench.installed  # Few rows against the machine's limit, and gradients beside peers.
 	$(BIN)/python bench/products.py rows $(ARGS)
 	$(BIN)/python bench/products.py gradients $(ARGS)
+
+sparse: $(VENV)/bench.installed  # Sparse products and message passing beside their peers.
+	$(BIN)/python bench/sparse.py $(ARGS)
 
 pretrained: $(VENV)/pretrained.installed  # SmolLM2 and MiniLM, only wrapped, beside their peers.
 	$(BIN)/python bench/pretrained.py smollm2

@@ -8,6 +8,7 @@ nav:
       - install.md
       - accelerate.md
       - products.md
+      - sparse.md
       - conventions.md
       - lowerings.md
       - transformations.md

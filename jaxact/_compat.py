@@ -162,11 +162,12 @@ def partition_count(lowered: jax.stages.Lowered) -> int:
 
 
 def add_checks(
-    primitive: Primitive, index_of: Callable[..., tuple[Array, Any] | None] = lambda *_, **__: None
+    primitive: Primitive,
+    indices_of: Callable[..., Iterable[tuple[Array, Any]]] = lambda *_, **__: (),
 ) -> None:
     """Has `checkify` look for NaNs in the primitive's results, as it does in JAX's arithmetic.
 
-    From the primitive's arguments, `index_of` may give an index and the length that it must be in.
+    From the primitive's arguments, `indices_of` gives indices and the lengths that they must be in.
     """
     rules = sys.modules[checkify.checkify.__module__]
 
@@ -174,8 +175,8 @@ def add_checks(
         # From jax 0.12 on, a context comes first.
         start = 0 if isinstance(args[0], checkify.Error) else 1
         context, (error, enabled, *operands) = args[:start], args[start:]
-        if checkify.index_checks <= enabled and (found := index_of(*operands, **params)):
-            index, length = found
+        checked = indices_of(*operands, **params) if checkify.index_checks <= enabled else ()
+        for index, length in checked:
             error, _ = rules.error_checks[lax.dynamic_slice_p](
                 *context, error, enabled, jnp.zeros(length, bool), index, slice_sizes=(1,)
             )

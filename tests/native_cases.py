@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.sparse import BCOO, BCSR
 
 import jaxact
 from jaxact.lowering._core.setting import Setting, use_setting
@@ -129,6 +130,22 @@ def transposed_blocks(rng, dtype, rows):
     return jaxact.accelerate(layer), [(rows, block * blocks)]
 
 
+def sparse_product(rng):
+    """Indices are unsorted and repeated, and some are out of range on either side."""
+    rows, inputs, entries = rng.integers(1, 900), rng.integers(1, 300), rng.integers(1, 9000)
+    columns = rng.integers(-inputs - 2, inputs + 2, entries, np.int32)
+    starts = np.sort(rng.integers(0, entries + 2, rows + 1, np.int32))
+    starts[0] = 0
+    indices = np.c_[rng.integers(-rows - 2, rows + 2, entries, np.int32), columns]
+
+    def layer(data, kernel):
+        compressed = BCSR((data, columns, starts), shape=(rows, inputs))
+        listed = BCOO((data, indices), shape=(rows, inputs))
+        return jnp.stack([jaxact.dense(x, kernel) for x in (compressed, listed)])
+
+    return layer, [(entries,), (inputs, rng.choice([*CHANNELS, 250]))]
+
+
 def attention(rng, queries, group):
     batch, keys, key_heads = rng.integers(1, 3), rng.integers(1, 400), rng.integers(1, 4)
     width, value_width = rng.choice(CHANNELS, 2)
@@ -197,6 +214,7 @@ def cases(rng):
         (*convolution(rng, rng.integers(1, 3), few(), few(), rng.integers(1, 3)), "plane_kernel"),
         (*planar(rng, 1 + few()), "plane_kernel"),
         mapped(rng, *convolution(rng, 1, channels(), channels(), rank=1)),
+        sparse_product(rng),
         pool(rng, jaxact.max_pool),
         (*pool(rng, jaxact.max_pool, rng.integers(1, 3), few()), "plane_kernel"),
         (*pool(rng, jaxact.sum_pool, rng.integers(1, 3), few()), "plane_kernel"),

@@ -15,6 +15,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.sparse import BCSR
 from references import activations, attention, losses, normalization, windows
 
 import jaxact
@@ -351,10 +352,21 @@ _BAD_KERNELS = [
 ]
 _LAYER = {"operands": ("x", "kernel", "bias"), "linear": True}
 
+
+def _dense(*operands, stored=None, **options):
+    """With `stored`, the kernel is a BCSR of the entries where that is true."""
+    if stored is not None:
+        rows, columns = np.int32(np.nonzero(stored))
+        starts = jnp.cumsum(np.int32([0, *stored.sum(1)]), dtype=np.int32)
+        data = jnp.asarray(options["kernel"])[rows, columns]
+        options["kernel"] = BCSR((data, columns, starts), shape=stored.shape)
+    return jaxact.dense(*operands, **options)
+
+
 _LINEAR = [
     Operator(
         "dense",
-        windows.dense,
+        lambda kernel, stored=1, **others: windows.dense(kernel=kernel * stored, **others),
         [call((4, 5), (5, 3), (3,)), call((17,), (17, 2)), call((2, 3, 1), (1, 33), (33,))],
         [
             (ShapeError, r"x has 5 features.*takes 3.*kernel\.T", call((4, 5), (3, 5))),
@@ -369,7 +381,9 @@ _LINEAR = [
             call((4, 24, 2), (2, 3), (3,)),
             call((4, 24, 1), (1, 1), (1,)),
             call((4, 2, 6), (6, 3), (3,), kernel_scale=np.float32([[0.5, 1, 2], [1, -1, 0.25]])),
+            call((4, 2, 3), (3, 2), (2,), stored=np.array([[1, 1], [0, 0], [0, 1]], bool)),
         ],
+        adapter=_dense,
         **_LAYER,
     ),
     Operator(

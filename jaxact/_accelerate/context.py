@@ -20,7 +20,16 @@ from jaxact.shapes._core.arguments import one_of
 from jaxact.shapes._core.sizes import known_less
 
 Family: TypeAlias = Literal[
-    "activation", "softmax", "loss", "attention", "dense", "conv", "pool", "norm", "random"
+    "activation",
+    "softmax",
+    "loss",
+    "attention",
+    "dense",
+    "conv",
+    "pool",
+    "norm",
+    "sparse",
+    "random",
 ]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 _OTHER_NAMES: dict[str, Family] = {
@@ -93,6 +102,7 @@ def read_choice(only: str | Iterable[str] | None, skip: str | Iterable[str] | No
     return Choice(refusals, has_only=only is not None)
 
 
+_ONLY_ON_CPU: tuple[Family, ...] = ("sparse", "random")
 # Their error bounds cost further passes over memory, which `make gpu-estimate` counts.
 SLOWER_ON_GPU: tuple[Family, ...] = ("softmax", "norm")
 # No card has shown these to win, and there is no estimate for them.
@@ -128,11 +138,11 @@ def _gpu_refusals() -> list[Refusal]:
 def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
     if platform in dispatch.CPU:
         return []
-    random = Refusal("random", "JAX's is slow only on a CPU")
+    always = [Refusal(family, "JAX's is slow only on a CPU") for family in _ONLY_ON_CPU]
     if platform in ("gpu", *dispatch.GPU):
-        return [random] if choice.has_only else [random, *_gpu_refusals()]
+        return always if choice.has_only else [*always, *_gpu_refusals()]
     reason = f"jaxact has no form that is tuned for {platform}"
-    return [random, Refusal("conv", reason), Refusal("pool", reason)]
+    return [*always, Refusal("conv", reason), Refusal("pool", reason)]
 
 
 _SCOPES = {

@@ -125,7 +125,7 @@ class _Round:
             return
         self.selected.append(selected)
         self.taken.update(dict.fromkeys(arithmetic, selected))
-        is_linear = rule.family in ("conv", "dense", "pool")
+        is_linear = rule.family in ("conv", "dense", "pool", "sparse")
         if (
             is_reported
             and selected.backwards

@@ -36,7 +36,7 @@ LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
 # Within shapes/, lowering/ and primitives/, any folder may build on these, and they on no other.
 MACHINERY = ["_core", "_native", "_layout", "_activations"]
 # Beyond that, a folder may build on one whose operators it is made of.
-MADE_OF = {"_attention": "_softmax"}
+MADE_OF = {"_attention": "_softmax", "_linear": "_sparse"}
 
 
 def imported_names(module):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, in_turns, python, quick_jit
+from harness import assert_close, in_turns, python, quick_jit, run
 from jax.experimental import sparse
 from jax.experimental.sparse import BCOO, BCSR
 from operators import ONE_EACH, values
@@ -130,8 +130,12 @@ def test_an_activation_keeps_the_format_and_has_gradients(layout):
     assert_close(gradients, (at_stored(inner * np.where(dense < 0, slope, 1), x), dslope))
 
 
+either_form = pytest.mark.parametrize("lowering", ["native", "portable"])
+
+
+@either_form
 @pytest.mark.parametrize("name, dtype", in_turns(LAYOUTS, ["float32", "bfloat16"]))
-def test_dense_with_sparse_data(name, dtype):
+def test_dense_with_sparse_data(name, dtype, lowering):
     x, dense = untidy(**LAYOUTS[name], dtype=dtype)
     kernel, bias = values((dense.shape[-1], 3), 1), values(3, 2)
     dy = values((*dense.shape[:-1], 3), 3)
@@ -140,7 +144,7 @@ def test_dense_with_sparse_data(name, dtype):
         y, pullback = jax.vjp(lambda d, *a: jaxact.dense(with_data(x, d), *a), data, kernel, bias)
         return y, pullback(dy)
 
-    got = quick_jit(program)(x.data, *(a.astype(dtype) for a in (kernel, bias, dy)))
+    got = run(lowering, program, x.data, *(a.astype(dtype) for a in (kernel, bias, dy)))
     rows, dys = dense.reshape(-1, len(kernel)), dy.reshape(-1, 3)
     assert got[0].dtype == dtype
     assert_close(
@@ -148,8 +152,9 @@ def test_dense_with_sparse_data(name, dtype):
     )
 
 
+@either_form
 @matrices
-def test_dense_with_a_sparse_kernel(name):
+def test_dense_with_a_sparse_kernel(name, lowering):
     kernel, dense = untidy(**LAYOUTS[name])
     x, dy = values((2, 3, len(dense)), 1), values((2, 3, 4), 2)
 
@@ -157,9 +162,25 @@ def test_dense_with_a_sparse_kernel(name):
         y, pullback = jax.vjp(lambda x, data: jaxact.dense(x, with_data(kernel, data)), x, data)
         return y, pullback(dy)
 
-    got = quick_jit(program)(np.float32(x), kernel.data, np.float32(dy))
+    got = run(lowering, program, np.float32(x), kernel.data, np.float32(dy))
     dkernel = at_stored(np.einsum("abi,abo->io", x, dy), kernel)
     assert_close(got, (x @ dense, (dy @ dense.T, dkernel)))
+
+
+@either_form
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64])
+def test_dense_drops_an_entry_with_any_index_out_of_range(dtype, lowering):
+    info, kernel = np.iinfo(dtype), np.float32(values((3, 2)))
+    far = 2**32 + 1 if dtype == np.int64 else info.max
+    indices = [[1, 0, 2], [0, 2, 1], [2, 0, 0], [0, 0, 3], [far, 0, 0], [0, far, 0], [0, 0, far]]
+    dense = np.zeros((2, 2, 3))
+    dense[1, 0, 2] = 1
+    if info.min < 0:  # As in JAX, a negative one counts from the end, but only once.
+        indices += [[-2, -1, -3], [0, -3, 0], [0, 0, -far]]
+        dense[0, 1, 0] = 1
+    with jax.enable_x64(dtype == np.int64):
+        x = BCOO((np.ones(len(indices), "f"), np.array(indices, dtype)), shape=dense.shape)
+        assert_close(run(lowering, jaxact.dense, x, kernel), dense @ kernel)
 
 
 def test_dense_of_two_sparse_operands_densifies_the_kernel():
@@ -176,11 +197,12 @@ def test_dense_of_two_sparse_operands_densifies_the_kernel():
         (BCOO, ([2.0, 0.0, 0.0], [[0, 0], [2, 2], [2, 2]])),  # With padding.
     ],
 )
-def test_dense_skips_unstored_entries_even_against_inf(kind, buffers):
+@either_form
+def test_dense_skips_unstored_entries_even_against_inf(kind, buffers, lowering):
     x = kind((np.float32(buffers[0]), *map(np.int32, buffers[1:])), shape=(2, 2))
     other = np.float32([[1, 3], [np.inf, np.nan]])
-    np.testing.assert_array_equal(quick_jit(jaxact.dense)(x, other), [[2, 6], [0, 0]])
-    np.testing.assert_array_equal(quick_jit(jaxact.dense)(other.T, x), [[2, 0], [6, 0]])
+    np.testing.assert_array_equal(run(lowering, jaxact.dense, x, other), [[2, 6], [0, 0]])
+    np.testing.assert_array_equal(run(lowering, jaxact.dense, other.T, x), [[2, 0], [6, 0]])
 
 
 @pytest.mark.parametrize("kind", [BCOO, BCSR])

@@ -31,7 +31,7 @@ HUGE = 2**32
     ids=repr,
 )
 def test_shape_functions_agree_with_the_references(sample):
-    shapeless = ("padding_mode", "kernel_scale")
+    shapeless = ("padding_mode", "kernel_scale", "stored")
     options = {name: value for name, value in sample.options.items() if name not in shapeless}
     rule = {"dense": shapes.dense_shape, "conv": shapes.conv_shape, "max_pool": shapes.pool_shape}
     shape = rule[sample.operator.name](*map(np.array, sample.shapes[:2]), **options)

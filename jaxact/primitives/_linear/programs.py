@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact import _compat, _sparse
-from jaxact._sparse import SparseArray
+from jaxact import _compat
+from jaxact._sparse import SparseArray, is_sparse
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._core.setting import is_inline
@@ -23,6 +23,7 @@ from jaxact.primitives._core.reduced import accepts_reduced, replicated
 from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.primitives._linear import narrow, operators, padding as padding_modes
 from jaxact.primitives._linear.options import Types, is_narrow
+from jaxact.primitives._sparse import programs as sparse
 from jaxact.shapes._core import limits
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.precision import Precision
@@ -138,10 +139,12 @@ def sparse_dense(
     activation: Following | None,
 ) -> Array:
     wide = widest_accumulator(*types)
-    y = _sparse.matmul(x, kernel, wide, precision)
+    y = sparse.matmul(x, kernel, wide, precision)
     y = y if bias is None else y + to_rank(bias.astype(wide), y.ndim)
     y = y if activation is None else registry.activation(y, activation.declaration.name)
-    return y.astype(types.result) if y.dtype == wide else y
+    y = y.astype(types.result) if y.dtype == wide else y
+    values = (operand.data if is_sparse(operand) else operand for operand in (x, kernel))
+    return weak_like(y, *values, bias) if y.dtype == types.operands else y
 
 
 def _is_planar(x: Array, options: ProductOptions) -> bool:

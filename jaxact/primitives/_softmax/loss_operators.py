@@ -89,13 +89,13 @@ cross_entropy = NamedOperator(
 
 def _label_to_check(
     logits: Array, labels: Array, *_: Array, axis: int, **__: object
-) -> tuple[Array, Dim] | None:
+) -> list[tuple[Array, Dim]]:
     """One that names no class, or else 0; and the number of classes."""
     if not shapes.is_class(labels) or is_empty(logits.shape):
-        return None
+        return []
     is_fine = losses.names_a_class(labels, logits, axis) | (labels == shapes.IGNORED)
     wrong = jnp.where(is_fine, 0, labels)
-    return jnp.where(wrong.max() > 0, wrong.max(), wrong.min()), logits.shape[axis]
+    return [(jnp.where(wrong.max() > 0, wrong.max(), wrong.min()), logits.shape[axis])]
 
 
 _compat.add_checks(cross_entropy.primitive, _label_to_check)

@@ -1,0 +1,1 @@
+"""The lowerings of the products with a sparse matrix."""
