@@ -7,12 +7,12 @@ BIN := $(VENV)/bin
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: programs products sparse pretrained threads kernels gpu-check large sanitize
+.PHONY: programs products sparse recurrent pretrained threads kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
 demo test test-thorough compare programs bench models transformers accuracy large: kernels
-products sparse pretrained threads: kernels
+products sparse recurrent pretrained threads: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -54,6 +54,9 @@ products: $(VENV)/bench.installed  # Few rows against the machine's limit, and g
 
 sparse: $(VENV)/bench.installed  # Sparse products and message passing beside their peers.
 	$(BIN)/python bench/sparse.py $(ARGS)
+
+recurrent: $(VENV)/programs.installed $(VENV)/bench.installed  # LSTMs and GRUs beside their peers.
+	$(BIN)/python bench/recurrent.py $(ARGS)
 
 pretrained: $(VENV)/pretrained.installed  # SmolLM2 and MiniLM, only wrapped, beside their peers.
 	$(BIN)/python bench/pretrained.py smollm2

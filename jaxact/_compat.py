@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental import checkify
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
-from jax.interpreters import mlir, xla
+from jax.interpreters import mlir, partial_eval, xla
 
 # Workarounds.
 
@@ -209,6 +209,13 @@ def revived(tracers: Iterable[Any]) -> Iterator[None]:
 def inside_tracer(tracer: Any) -> object:
     """The variable or literal that it stands for in a jaxpr, or the batch that a `vmap` maps."""
     return getattr(tracer, "val", None)
+
+
+def is_being_linearized(tangent: object) -> bool:
+    """Whether a rule's tangent is known to be that of a gradient, and not of forward mode."""
+    if isinstance(tangent, partial_eval.JaxprTracer):
+        return True
+    return isinstance(tangent, jax.core.Tracer) and is_being_linearized(inside_tracer(tangent))
 
 
 def is_transposition(x: Array) -> bool:

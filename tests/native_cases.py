@@ -139,6 +139,7 @@ def sparse_product(rng):
     indices = np.c_[rng.integers(-rows - 2, rows + 2, entries, np.int32), columns]
 
     def layer(data, kernel):
+        data, kernel = data.astype(np.float32), kernel.astype(np.float32)
         compressed = BCSR((data, columns, starts), shape=(rows, inputs))
         listed = BCOO((data, indices), shape=(rows, inputs))
         return jnp.stack([jaxact.dense(x, kernel) for x in (compressed, listed)])

@@ -45,9 +45,9 @@ def accelerate(
       fn: a model, a loss or a whole training step. It must be traceable as under `jit`, but its
         arguments may be anything. Unless it is jitted, it is traced on each call.
       only: one or several of the families `"activation"`, `"softmax"`, `"loss"`, `"attention"`,
-        `"dense"`, `"conv"`, `"pool"`, `"norm"`, `"sparse"` and `"random"`. By default all are
-        swapped, except that a GPU keeps JAX's softmax, norms, attention, losses and overlapping
-        average pools. Message passing and random bits are swapped only on a CPU.
+        `"dense"`, `"conv"`, `"pool"`, `"norm"`, `"sparse"`, `"loop"` and `"random"`. By default
+        all are swapped, except that a GPU keeps JAX's softmax, norms, attention, losses and
+        overlapping average pools. The last three families are only for a CPU.
       skip: families to leave to JAX.
 
     Returns:

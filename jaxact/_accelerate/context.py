@@ -29,6 +29,7 @@ Family: TypeAlias = Literal[
     "pool",
     "norm",
     "sparse",
+    "loop",
     "random",
 ]
 FAMILIES: tuple[Family, ...] = get_args(Family)
@@ -102,7 +103,7 @@ def read_choice(only: str | Iterable[str] | None, skip: str | Iterable[str] | No
     return Choice(refusals, has_only=only is not None)
 
 
-_ONLY_ON_CPU: tuple[Family, ...] = ("sparse", "random")
+_ONLY_ON_CPU: tuple[Family, ...] = ("sparse", "loop", "random")
 # Their error bounds cost further passes over memory, which `make gpu-estimate` counts.
 SLOWER_ON_GPU: tuple[Family, ...] = ("softmax", "norm")
 # No card has shown these to win, and there is no estimate for them.

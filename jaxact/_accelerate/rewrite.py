@@ -7,21 +7,22 @@ The one exception is the value of a quantised layer.
 import functools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
 from jax.extend.source_info_util import new_source_info
 from jax.stages import Wrapped
 
 from jaxact import _compat
-from jaxact._accelerate import calls, stacks
+from jaxact._accelerate import calls, loops, stacks
 from jaxact._accelerate.context import Context, Refusal, current_report
 from jaxact._accelerate.graph import Graph
+from jaxact._accelerate.loops.tangents import with_rule
 from jaxact._accelerate.misses import Miss, Misses, name_of
 from jaxact._accelerate.replacing import replaced
 from jaxact._accelerate.selection import select
@@ -44,9 +45,33 @@ def mark(jaxpr: Jaxpr, context: Context, misses: Misses) -> Jaxpr:
     graph = Graph(flat, jaxpr.outvars, context)
     before = [equation for equation in flat if id(equation) in graph.live]
     equations = replaced(graph, select(graph, misses.own), misses.own)
-    marked = [_entered(equation, graph, misses) for equation in equations]
+    marked = [_with_loop_rewrites(equation, graph, misses) for equation in equations]
     is_same = len(marked) == len(before) and all(map(operator.is_, marked, before))
     return jaxpr if is_same else jaxpr.replace(eqns=marked)
+
+
+def _with_loop_rewrites(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
+    """A stand-in for a `scan` whose products gain by being moved; otherwise as `_entered`."""
+    context = graph.context.at(equation)
+    if (loop := loops.rewritten(equation, context)) is None:
+        return _entered(equation, graph, misses)
+
+    def swapped(program: ClosedJaxpr) -> Callable[..., Sequence[Array]]:
+        return _marked(program, context).run or jaxpr_as_fun(program)
+
+    if loop.value is None:
+        entered = _entered(equation, graph, misses)
+    else:
+        misses.inner[_marked(loop.value, context).misses] = equation
+        entered = StandIn(equation, swapped(loop.value)).equation(equation.invars, equation.outvars)
+    if context.order > 0 or not loop.has_fixed_weights:
+        return entered
+
+    def value(*operands: Array) -> Sequence[Array]:
+        return _compat.bind_again(entered, operands)
+
+    run = partial(with_rule, value, loop, swapped)
+    return StandIn(equation, run).equation(equation.invars, equation.outvars)
 
 
 def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:

@@ -19,6 +19,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxact import _compat
 from jaxact._accelerate.graph import Graph, size
+from jaxact._accelerate.loops.body import argument_counts
 from jaxact._accelerate.matches import Read, is_static_and_whole
 from jaxact._accelerate.stand_in import StandIn
 from jaxact.shapes._linear import NarrowOperands
@@ -107,16 +108,10 @@ def _no_tangent(primals: Sequence[Array], _: object) -> tuple[Array, Any]:
 
 
 def _of_scan(scan: JaxprEqn) -> Entry | None:
-    params, body = scan.params, _compat.open_jaxpr(scan.params["jaxpr"])
-    outer: list[Any] = [*scan.invars, *scan.outvars]
-    inner: list[Any] = [*body.invars, *body.outvars]
-    if len(outer) != len(inner) or not all(isinstance(x.aval, ShapedArray) for x in outer):
+    if (counts := argument_counts(scan)) is None:
         return None
-    # The operands are constants, carries and stacks, and the results are carries and stacks.
-    is_stack = [x.aval.ndim > y.aval.ndim for x, y in zip(outer, inner, strict=True)]
-    count = len(scan.invars)
-    whole, carries = is_stack[:count].count(False), is_stack[count:].count(False)
-    chosen = tuple(i for i in range(whole, count) if _is_worthwhile(outer[i]))
+    params, operands, carries, whole = scan.params, scan.invars, counts[1], sum(counts)
+    chosen = tuple(i for i in range(whole, len(operands)) if _is_worthwhile(operands[i]))
     if not chosen:
         return None
 
@@ -134,7 +129,7 @@ def _of_scan(scan: JaxprEqn) -> Entry | None:
         last, stacked = lax.scan(step, operands[whole - carries : whole], sliced, **options)
         return [*last, *stacked]
 
-    more = tuple(aval for i in chosen for aval in (outer[i].aval, _INDEX))
+    more = tuple(aval for i in chosen for aval in (operands[i].aval, _INDEX))
     return Entry(_with_places(scan, chosen, more), [], call)
 
 

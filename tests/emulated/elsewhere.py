@@ -5,6 +5,7 @@ import subprocess
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxact.lowering._native import call, library
 
@@ -13,6 +14,11 @@ def as_stored(array):
     """NumPy gives a 4-bit integer a byte, and XLA half of one."""
     data = np.frombuffer(np.asarray(array).tobytes(), np.uint8)
     return (data[::2] & 15 | data[1::2] << 4 if "int4" in array.dtype.name else data).tobytes()
+
+
+def as_words(x):
+    """A callback may run on a thread without `enable_x64`, where JAX would round float64."""
+    return lax.bitcast_convert_type(x, np.uint32) if x.dtype == np.float64 else x
 
 
 def send_calls_to(command, on_call):
@@ -32,9 +38,12 @@ def send_calls_to(command, on_call):
             output = io.BytesIO(process.stdout)
             return [
                 np.frombuffer(output.read(y.size * y.dtype.itemsize), y.dtype).reshape(y.shape)
-                for y in results
+                for y in types
             ]
 
-        return jax.pure_callback(run, list(results), *operands)
+        types = [jax.eval_shape(as_words, y) for y in results]
+        outputs = jax.pure_callback(run, types, *map(as_words, operands))
+        pairs = zip(outputs, results, strict=True)
+        return [lax.bitcast_convert_type(y, result.dtype) for y, result in pairs]
 
     call._call = elsewhere

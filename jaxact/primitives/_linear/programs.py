@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -143,7 +143,7 @@ def sparse_dense(
     y = y if bias is None else y + to_rank(bias.astype(wide), y.ndim)
     y = y if activation is None else registry.activation(y, activation.declaration.name)
     y = y.astype(types.result) if y.dtype == wide else y
-    values = (operand.data if is_sparse(operand) else operand for operand in (x, kernel))
+    values: list[Any] = [operand.data if is_sparse(operand) else operand for operand in (x, kernel)]
     return weak_like(y, *values, bias) if y.dtype == types.operands else y
 
 

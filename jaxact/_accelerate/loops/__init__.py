@@ -1,0 +1,68 @@
+"""Rewrites of a `scan` that multiplies few rows by the same weights in each step.
+
+They know no particular cell. Each gives a program in JAX's own operations, which is then marked
+like any other.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxact._accelerate.context import Context
+from jaxact._accelerate.graph import is_float
+from jaxact._accelerate.loops import layout, siblings, tangents
+from jaxact._accelerate.loops.body import Loop, bytes_of, read_scan
+from jaxact._accelerate.loops.schedule import Schedule
+
+# Any loop may take so many more bytes.
+_FREE_BYTES = 2**16
+
+
+class Rewritten:
+    """The programs that may stand for one `scan`. Each is traced when it is first wanted."""
+
+    def __init__(self, loop: Loop, avals: list[Any]) -> None:
+        self._loop, self._avals = loop, avals
+
+    @functools.cached_property
+    def value(self) -> ClosedJaxpr | None:
+        """None if the loop is best as it is. It may add as much memory as its stacks take."""
+        loop = self._loop
+        room = _FREE_BYTES + loop.length * bytes_of(*loop.sliced, *loop.stacked)
+        schedule = Schedule(siblings.merged(loop, room), room)
+        return jax.make_jaxpr(schedule.run)(*self._avals) if schedule.moves_anything else None
+
+    @functools.cached_property
+    def for_gradients(self) -> tangents.Programs:
+        """A backward pass keeps arrays of each step's sizes anyway, so these need no limit."""
+        return tangents.programs(siblings.merged(self._loop, math.inf), self._avals)
+
+    @property
+    def has_stacks(self) -> bool:
+        return any(map(is_float, (*self._loop.sliced, *self._loop.stacked)))
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        return bool(self._loop.layers)
+
+
+_known: weakref.WeakKeyDictionary[Any, dict[Hashable, Rewritten | None]]
+_known = weakref.WeakKeyDictionary()
+
+
+def rewritten(scan: JaxprEqn, context: Context) -> Rewritten | None:
+    """The same object for the same loop, so that JAX can reuse what it has compiled for it."""
+    if scan.primitive.name != "scan" or context.objection("loop", scan):
+        return None
+    avals = [atom.aval for atom in scan.invars]
+    known = _known.setdefault(scan.params["jaxpr"], {})
+    key = context, *(scan.params[name] for name in ("length", "reverse", "unroll")), *avals
+    if key not in known:
+        loop = read_scan(scan, context)
+        known[key] = None if loop is None else Rewritten(layout.rows_first(loop), avals)
+    return known[key]
