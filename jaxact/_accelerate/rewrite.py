@@ -52,9 +52,9 @@ def mark(jaxpr: Jaxpr, context: Context, misses: Misses) -> Jaxpr:
 
 def _with_loop_rewrites(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:
     """A stand-in for a `scan` whose products gain by being moved; otherwise as `_entered`."""
-    context = graph.context.at(equation)
-    if (loop := loops.rewritten(equation, context)) is None:
+    if (loop := loops.rewritten(equation, graph)) is None:
         return _entered(equation, graph, misses)
+    context = graph.context.at(equation)
 
     def swapped(program: ClosedJaxpr) -> Callable[..., Sequence[Array]]:
         return _marked(program, context).run or jaxpr_as_fun(program)

@@ -135,6 +135,43 @@ def test_inputs_come_before_outputs_after_and_siblings_together(options):
         assert_same_with_gradients(fn, *GATED)
 
 
+def test_a_backward_loop_is_given_no_stack_that_others_imply():
+    def fn(u, h):
+        def step(h, _):
+            return jax.nn.sigmoid(h @ u) * jnp.tanh(h), None
+
+        return lax.scan(step, h, length=200)[0]
+
+    def stacks(fn):
+        jaxpr = partial_eval.dce_jaxpr(_compat.open_jaxpr(jax.make_jaxpr(fn)(*args)), True)[0]
+        first = next(e for e in jaxpr.eqns if e.primitive.name == "scan")
+        return sum(y.aval.shape == (200, *STATE) for y in first.outvars)
+
+    args = arrays(SQUARE, STATE)
+    assert (stacks(gradient(fn)), stacks(accelerate(gradient(fn)))) == (5, 3)
+    assert_same(gradient(fn), *args)
+
+
+def chained(u, v, b, xs):
+    """Sums that are read in several ways, and that are the data of another product."""
+
+    def step(carry, x):
+        h, c = carry
+        early, first = x @ v, h @ u
+        second = (first + early + b) @ v + first
+        left, right = jnp.split(second + x, 2, axis=1)
+        return (jnp.sin(jnp.c_[right, left] + c) * early, first + 1), (second, early, h)
+
+    return sum(y.sum(0) for y in lax.scan(step, (xs[0], xs[1]), xs)[1])
+
+
+@pytest.mark.parametrize("argnums", [0, 1, 2, 3, (0, 1, 2, 3)], ids=str)
+def test_every_path_from_a_weight_counts_once(argnums):
+    with jax.enable_x64(True):
+        args = map(np.float64, arrays(SQUARE, SQUARE, (1, WIDTH), (STEPS, *STATE)))
+        assert_same(chained, *args, outside=partial(gradient, argnums=argnums), tolerance=1e-11)
+
+
 def over_examples(fn):
     return lambda *a: jax.vmap(lambda xs: fn(*a[:-1], xs))(jnp.stack([a[-1], -a[-1]]))
 

@@ -13,9 +13,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxact._accelerate.context import Context
-from jaxact._accelerate.graph import is_float
-from jaxact._accelerate.loops import layout, siblings, tangents
+from jaxact._accelerate.graph import Graph, is_float
+from jaxact._accelerate.loops import layout, offsets, residuals, siblings
 from jaxact._accelerate.loops.body import Loop, bytes_of, read_scan
 from jaxact._accelerate.loops.schedule import Schedule
 
@@ -38,9 +37,9 @@ class Rewritten:
         return jax.make_jaxpr(schedule.run)(*self._avals) if schedule.moves_anything else None
 
     @functools.cached_property
-    def for_gradients(self) -> tangents.Programs:
+    def for_gradients(self) -> offsets.Programs:
         """A backward pass keeps arrays of each step's sizes anyway, so these need no limit."""
-        return tangents.programs(siblings.merged(self._loop, math.inf), self._avals)
+        return offsets.programs(siblings.merged(self._loop, math.inf), self._avals)
 
     @property
     def has_stacks(self) -> bool:
@@ -55,14 +54,17 @@ _known: weakref.WeakKeyDictionary[Any, dict[Hashable, Rewritten | None]]
 _known = weakref.WeakKeyDictionary()
 
 
-def rewritten(scan: JaxprEqn, context: Context) -> Rewritten | None:
+def rewritten(scan: JaxprEqn, graph: Graph) -> Rewritten | None:
     """The same object for the same loop, so that JAX can reuse what it has compiled for it."""
+    context = graph.context.at(scan)
     if scan.primitive.name != "scan" or context.objection("loop", scan):
         return None
     avals = [atom.aval for atom in scan.invars]
     known = _known.setdefault(scan.params["jaxpr"], {})
-    key = context, *(scan.params[name] for name in ("length", "reverse", "unroll")), *avals
+    origins = residuals.origins(scan, graph)
+    key = context, origins, *(scan.params[name] for name in ("length", "reverse", "unroll")), *avals
     if key not in known:
         loop = read_scan(scan, context)
-        known[key] = None if loop is None else Rewritten(layout.rows_first(loop), avals)
+        loop = loop and layout.rows_first(residuals.recomputed(loop, origins))
+        known[key] = None if loop is None else Rewritten(loop, avals)
     return known[key]

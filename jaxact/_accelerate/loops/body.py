@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxact import _compat
 from jaxact._accelerate import calls
 from jaxact._accelerate.context import Context
-from jaxact._accelerate.graph import Graph, is_float, live, read_by, size
+from jaxact._accelerate.graph import MOVES, Graph, is_float, live, read_by, size
 from jaxact._accelerate.matches import is_static_and_whole
 from jaxact.shapes._core.sizes import is_static
 
@@ -25,6 +25,8 @@ Values: TypeAlias = Mapping[Var, Array]
 SCOPE = "jaxact:loop"
 ADDING = {"add", "add_any"}
 REARRANGING = {"transpose", "reshape", "squeeze", "concatenate", "slice", "split", "copy"}
+# These are cheap enough to repeat, and take a leading axis of steps.
+_MOVABLE = {*ADDING, *REARRANGING, "neg", "sub", "mul", "reduce_sum", "dot_general", *MOVES}
 # A step's product is fast enough with more rows, and cheap enough with fewer weights.
 _MOST_ROWS, _LEAST_WEIGHTS = 256, 2**10
 _LEAST_STEPS = 4
@@ -60,7 +62,7 @@ class Product(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Loop:
     equations: Sequence[JaxprEqn]
-    # The arguments.
+    operands: Sequence[Var]  # The arguments in their order, and then by their kinds.
     fixed: Sequence[Var]
     carried: Sequence[Var]
     sliced: Sequence[Var]
@@ -122,12 +124,22 @@ class Loop:
         carried = (layer for layer in self.layers if self.kind(layer.data) == Kind.CARRIED)
         return [layer for layer in carried if id(layer.equation) in needed]
 
+    def is_known_early(self, value: Var) -> bool:
+        """Whether it can be had for all steps before the loop."""
+        return self.kind(value) != Kind.CARRIED and are_movable(self.between((), [value]))
+
     def is_rearranged(self, weights: Var) -> bool:
         """Whether they are only moved from the arguments. Others, as narrow ones, would grow."""
         return all(e.primitive.name in REARRANGING for e in self.between(self.fixed, [weights]))
 
     def between(self, known: Iterable[Var], wanted: Iterable[Any]) -> list[JaxprEqn]:
         return self.graph.between(known, [atom for atom in wanted if isinstance(atom, Var)])
+
+    def arguments(self, operands: Sequence[Array]) -> list[dict[Var, Array]]:
+        """The scan's fixed, carried and sliced operands. A fixed one may come in a stack."""
+        given = dict(zip(self.operands, operands, strict=True))
+        fixed = {x: given[x] if given[x].size == size(x) else given[x][0] for x in self.fixed}
+        return [fixed, *({x: given[x] for x in kind} for kind in (self.carried, self.sliced))]
 
     def evaluate(self, known: Values, wanted: Sequence[Any]) -> list[Array]:
         """Some of one step's values from others."""
@@ -158,6 +170,17 @@ class Loop:
             invars=list(operands), outvars=list(results), source_info=at.source_info
         )
         return list(calls.equations_of(call, call.params["jaxpr"], {}))
+
+
+def are_movable(equations: Iterable[JaxprEqn]) -> bool:
+    return all(equation.primitive.name in _MOVABLE for equation in equations)
+
+
+def renamed(equation: JaxprEqn, names: Mapping[Var, Var]) -> JaxprEqn:
+    return equation.replace(
+        invars=[names.get(x, x) if isinstance(x, Var) else x for x in equation.invars],
+        outvars=[names.get(y, y) for y in equation.outvars],
+    )
 
 
 def bytes_of(*atoms: Any) -> int:
@@ -202,6 +225,7 @@ def read_scan(scan: JaxprEqn, context: Context) -> Loop | None:
     fixed, carries = counts
     loop = Loop(
         equations,
+        operands=body.invars,
         fixed=body.invars[:fixed],
         carried=body.invars[fixed : fixed + carries],
         sliced=body.invars[fixed + carries :],

@@ -4,17 +4,16 @@ Under `vmap`, `weights @ x` gives its examples as columns, and JAX transposes th
 would be a slow pass in each step, and another over each stack.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxact import _compat
 from jaxact._accelerate.graph import read_by
 from jaxact._accelerate.loops.body import ADDING, Loop
+
+_AXIS_PARAMETERS = {"split": "axis", "concatenate": "dimension"}
 
 
 def rows_first(loop: Loop) -> Loop:
@@ -27,25 +26,27 @@ def rows_first(loop: Loop) -> Loop:
     changes: dict[int, list[JaxprEqn]] = {}
     transposed: dict[Var, Var] = {}  # For some values, the variable with their transposition.
 
-    def give_transposed(old: JaxprEqn, fn: Callable[..., Array], operands: Sequence[Any]) -> None:
-        result: Any = old.outvars[0]
-        own = transposed[result] = Var(result.aval.update(shape=result.aval.shape[::-1]))
-        changes[id(old)] = loop.spliced(fn, operands, [own], old)
-        changes[id(old)] += loop.spliced(jnp.transpose, [own], [result], old)
+    def give_transposed(old: JaxprEqn, operands: Sequence[Any], **params: Any) -> None:
+        results: list[Any] = old.outvars
+        own = [Var(y.aval.update(shape=y.aval.shape[::-1])) for y in results]
+        transposed.update(zip(results, own, strict=True))
+        new = old.replace(invars=list(operands), outvars=own, params=old.params | params)
+        changes[id(old)] = [new]
+        for y in results:
+            changes[id(old)] += loop.spliced(jnp.transpose, [transposed[y]], [y], old)
 
     for old in loop.equations:
         twins = [transposed[x] for x in read_by([old]) if x in transposed]
-        name = old.primitive.name if len(twins) == len(old.invars) else None
+        name, has_twins = old.primitive.name, len(twins) == len(old.invars)
         if id(old) in by_columns:
-            give_transposed(old, partial(_exchanged, old), old.invars)
-        elif name in ADDING:
-            give_transposed(old, lax.add, twins)
+            summed, batch = old.params["dimension_numbers"]
+            give_transposed(old, old.invars[::-1], dimension_numbers=(summed[::-1], batch))
         elif name == "transpose" and old.params["permutation"] == (1, 0):
-            changes[id(old)] = loop.spliced(jnp.copy, twins, old.outvars, old)
+            transposed.update(zip(old.outvars, read_by([old]), strict=False))
+            if has_twins:
+                changes[id(old)] = loop.spliced(jnp.copy, twins, old.outvars, old)
+        elif has_twins and name in ADDING:
+            give_transposed(old, twins)
+        elif has_twins and (axis := _AXIS_PARAMETERS.get(name)):
+            give_transposed(old, twins, **{axis: 1 - old.params[axis]})
     return loop.replacing(changes)
-
-
-def _exchanged(product: JaxprEqn, weights: Array, data: Array) -> Array:
-    summed, batch = product.params["dimension_numbers"]
-    changes = {"dimension_numbers": (summed[::-1], batch)}
-    return _compat.bind_again(product, [data, weights], changes)[0]

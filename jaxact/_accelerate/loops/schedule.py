@@ -6,7 +6,7 @@
 - So is a product with fixed weights that no later step waits for.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,24 +15,35 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxact import _compat
 from jaxact._accelerate.graph import read_by
-from jaxact._accelerate.loops.body import ADDING, REARRANGING, SCOPE, Kind, Loop, Values, bytes_of
+from jaxact._accelerate.loops.body import (
+    ADDING,
+    REARRANGING,
+    SCOPE,
+    Kind,
+    Loop,
+    Values,
+    are_movable,
+    bytes_of,
+)
 
 # A sum over the steps may be taken before these.
 _LINEAR = {*REARRANGING, *ADDING, "neg", "reduce_sum"}
-# These are cheap enough to repeat, and take a leading axis of steps.
-_MOVABLE = {*_LINEAR, "sub", "mul", "broadcast_in_dim", "convert_element_type", "dot_general"}
 
 
 class Schedule:
     """It takes at most `room` bytes for the arrays that it adds."""
 
-    def __init__(self, loop: Loop, room: float) -> None:
-        self._loop, self._room = loop, room
+    def __init__(
+        self, loop: Loop, room: float, around_step: Callable[..., Any] = lambda step: step
+    ) -> None:
+        self._loop, self._room, self._around_step = loop, room, around_step
         self._prepared: list[Var] = []  # Fixed values that are computed before the loop.
         self._early: list[Var] = []  # Those of each step that are.
         self._sums: dict[int, list[Var]] = {}  # By a carry's index, what each step adds to it.
-        self._late: set[int] = set()  # The indices of the stacked results that come afterwards.
+        # The indices of the stacked results that come afterwards.
+        self._late = {i for i, y in enumerate(loop.stacked) if loop.kind(y) == Kind.FIXED}
         self._kept: list[Var] = []  # What the loop stacks for those two.
+        self._twins: dict[Var, Var] = {}  # Values that are in the stack of another.
         self._prepare_weights()
         self._defer_sums()
         self._advance_products()
@@ -60,14 +71,13 @@ class Schedule:
         for layer in (layer for layer in loop.layers if loop.kind(layer.data) == Kind.SLICED):
             steps = loop.between([*loop.fixed, *self._early], [layer.data])
             written = [layer.result, *([layer.data] if steps else [])]
-            if _are_movable(steps) and self._takes(loop.length * bytes_of(*written)):
+            if are_movable(steps) and self._takes(loop.length * bytes_of(*written)):
                 self._early.append(layer.result)
 
     def _at_hand(self) -> list[Var]:
         """The values of a step that are in a stack after the loop."""
         stacked = (y for i, y in enumerate(self._loop.stacked) if i not in self._late)
-        own = (y for y in stacked if isinstance(y, Var))
-        return [*self._loop.sliced, *self._early, *self._kept, *own]
+        return [*self._loop.sliced, *self._early, *self._kept, *stacked]
 
     def _keeps(self, values: Iterable[Var]) -> bool:
         """Has the loop stack these, or what they are moved from, if there is room."""
@@ -75,10 +85,20 @@ class Schedule:
         for value in values:
             while value not in at_hand and _is_transposition(equation := graph.producer(value)):
                 (value,) = read_by([equation])  # type: ignore[list-item]
-            new += [] if value in at_hand or value in new else [value]
+            if twin := next((x for x in (*at_hand, *new) if self._are_twins(x, value)), None):
+                self._twins[value] = twin
+            else:
+                new.append(value)
         is_kept = self._takes(self._loop.length * bytes_of(*new))
         self._kept += new if is_kept else []
         return is_kept
+
+    def _are_twins(self, first: Var, second: Var) -> bool:
+        """Whether they are the same, as are the gates' cotangents that two products each join."""
+        a, b = map(self._loop.graph.producer, (first, second))
+        if a is None or b is None or not a.primitive is b.primitive is lax.concatenate_p:
+            return first is second
+        return a.params == b.params and list(map(id, a.invars)) == list(map(id, b.invars))
 
     def _defer_sums(self) -> None:
         loop = self._loop
@@ -129,12 +149,12 @@ class Schedule:
         needed = set(map(id, loop.between(self._early, [*carried, *self._kept])))
         results = {layer.result for layer in loop.layers if id(layer.equation) not in needed}
         for i, y in enumerate(loop.stacked):
-            if not isinstance(y, Var) or y in self._kept:
+            if i in self._late or y in self._kept:
                 continue
             stays = [x for e in loop.equations if id(e) in needed for x in e.outvars]
             known = [*loop.fixed, *loop.carried, *loop.sliced, *self._early, *stays]
             steps = loop.between(known, [y])
-            if _are_movable(steps) and any(e.outvars[0] in results for e in steps):
+            if are_movable(steps) and any(e.outvars[0] in results for e in steps):
                 made = {x for e in steps for x in e.outvars}
                 read = (x for x in read_by(steps) if x not in made and loop.kind(x) != Kind.FIXED)
                 self._late.add(i)
@@ -144,14 +164,14 @@ class Schedule:
     def run(self, *operands: Array) -> list[Array]:
         """The results of the `scan` for its operands."""
         loop = self._loop
-        given = dict(zip([*loop.fixed, *loop.carried, *loop.sliced], operands, strict=True))
-        fixed, stacks = {x: given[x] for x in loop.fixed}, {x: given[x] for x in loop.sliced}
+        fixed, given, stacks = loop.arguments(operands)
         fixed |= zip(self._prepared, loop.evaluate(fixed, self._prepared), strict=True)
         stacks |= zip(self._early, loop.for_all_steps(fixed, stacks, self._early), strict=True)
         staying = [i for i in range(len(loop.carried)) if i not in self._sums]
         carried = [loop.carried[i] for i in staying]
         written = [x for x in dict.fromkeys(self._at_hand()) if x not in stacks]
 
+        @self._around_step
         def step(carry: Sequence[Array], slices: Sequence[Array]) -> Any:
             known = fixed | dict(zip([*carried, *stacks], [*carry, *slices], strict=True))
             results = loop.evaluate(known, [*(loop.updated[i] for i in staying), *written])
@@ -161,6 +181,7 @@ class Schedule:
         with jax.named_scope(SCOPE):
             last, new = lax.scan(step, first, [*stacks.values()], loop.length, **loop.options)
         stacks |= zip(written, new, strict=True)
+        stacks |= {x: stacks[twin] for x, twin in self._twins.items() if twin in stacks}
         totals = dict(zip(staying, last, strict=True))
         known_sums: dict[Var, Array] = {}
         for i, terms in self._sums.items():
@@ -197,7 +218,3 @@ def _is_linear(equation: JaxprEqn) -> bool:
 
 def _is_transposition(equation: JaxprEqn | None) -> bool:
     return equation is not None and equation.primitive is lax.transpose_p
-
-
-def _are_movable(equations: Iterable[JaxprEqn]) -> bool:
-    return all(equation.primitive.name in _MOVABLE for equation in equations)
