@@ -64,7 +64,7 @@ def _with_loop_rewrites(equation: JaxprEqn, graph: Graph, misses: Misses) -> Jax
     else:
         misses.inner[_marked(loop.value, context).misses] = equation
         entered = StandIn(equation, swapped(loop.value)).equation(equation.invars, equation.outvars)
-    if context.order > 0 or not loop.has_fixed_weights:
+    if context.order > 0 or not loop.suits_gradients:
         return entered
 
     def value(*operands: Array) -> Sequence[Array]:

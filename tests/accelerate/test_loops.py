@@ -280,6 +280,38 @@ def test_only_a_plain_sum_of_products_comes_afterwards(fn, stays):
     assert_same(fn, *args)
 
 
+@pytest.mark.parametrize("finish", [jnp.multiply, jnp.add, lambda y, _: 2 * y, lambda y, _: y])
+def test_a_sum_of_results_that_come_afterwards_too(finish):
+    def fn(u, v, xs):
+        def step(carry, x):
+            h, products, total = carry
+            y = finish(h @ v, x)
+            return (jnp.sin(h @ u + x), products + h.T @ h, total + y), y
+
+        return lax.scan(step, (xs[0], u, xs[1]), xs)
+
+    args = arrays(SQUARE, SQUARE, (STEPS, *STATE))
+    assert products_in_loops(accelerate(fn), *args) == [1]
+    assert_same(fn, *args)
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [lambda y, x: jnp.einsum("bij,bj->bi", y, x), lambda y, _: y.mean(1), lambda y, _: y[:, 0]],
+)
+def test_a_wide_product_that_jax_does_not_keep_is_not_stacked(narrow):
+    def fn(w, xs):
+        def step(h, x):
+            return jnp.tanh(narrow((h @ w).reshape(-1, *SQUARE), x)), None
+
+        return lax.scan(step, xs[0], xs)[0]
+
+    args = struct(WIDTH, WIDTH**2), struct(200, 16, WIDTH)
+    assert temporary_bytes(gradient(accelerate(fn)), *args) <= 2 * temporary_bytes(
+        gradient(fn), *args
+    )
+
+
 def test_long_loops_without_stacks_get_none():
     """As in generation, and in gradients that are summed over many batches."""
 

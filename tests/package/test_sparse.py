@@ -183,6 +183,15 @@ def test_dense_drops_an_entry_with_any_index_out_of_range(dtype, lowering):
         assert_close(run(lowering, jaxact.dense, x, kernel), dense @ kernel)
 
 
+def test_dense_with_data_or_indices_that_examples_share():
+    data, indices = np.float32([[1, 2], [3, 4]]), np.int32([[[0], [2]], [[1], [1]]])
+    kernel = np.float32(values((3, 2)))
+    for buffers in (data[:1], indices), (data, indices[:1]), (data[:1], indices[:1]):
+        x = BCOO(buffers, shape=(2, 3))
+        assert_close(jaxact.dense(x, kernel), np.float64(x.todense()) @ kernel)
+        assert_close(jaxact.dense(kernel, x), kernel @ np.float64(x.todense()))
+
+
 def test_dense_of_two_sparse_operands_densifies_the_kernel():
     (x, dense_x), (kernel, dense_kernel) = untidy((5, 4)), untidy((4, 3), kind=BCSR)
     with pytest.warns(jaxact.SparseFallbackWarning, match=r"dense: .*\(4, 3\)"):

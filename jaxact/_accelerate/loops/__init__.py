@@ -38,7 +38,6 @@ class Rewritten:
 
     @functools.cached_property
     def for_gradients(self) -> offsets.Programs:
-        """A backward pass keeps arrays of each step's sizes anyway, so these need no limit."""
         return offsets.programs(siblings.merged(self._loop, math.inf), self._avals)
 
     @property
@@ -46,8 +45,12 @@ class Rewritten:
         return any(map(is_float, (*self._loop.sliced, *self._loop.stacked)))
 
     @property
-    def has_fixed_weights(self) -> bool:
-        return bool(self._loop.layers)
+    def suits_gradients(self) -> bool:
+        """Whether stacks of all its products take no more than JAX's backward pass keeps."""
+        loop = self._loop
+        wanted = bytes_of(*(layer.result for layer in loop.layers))
+        kept = {*loop.carried, *loop.sliced, *loop.graph.results, *loop.nonlinear_operands()}
+        return 0 < wanted <= bytes_of(*kept)
 
 
 _known: weakref.WeakKeyDictionary[Any, dict[Hashable, Rewritten | None]]

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -27,6 +27,8 @@ ADDING = {"add", "add_any"}
 REARRANGING = {"transpose", "reshape", "squeeze", "concatenate", "slice", "split", "copy"}
 # These are cheap enough to repeat, and take a leading axis of steps.
 _MOVABLE = {*ADDING, *REARRANGING, "neg", "sub", "mul", "reduce_sum", "dot_general", *MOVES}
+_PRODUCTS = {"mul", "div", "dot_general"}
+_CURVES = {"tanh", "logistic", "exp", "log", "erf", "erfc", "sin", "cos", "max", "integer_pow"}
 # A step's product is fast enough with more rows, and cheap enough with fewer weights.
 _MOST_ROWS, _LEAST_WEIGHTS = 256, 2**10
 _LEAST_STEPS = 4
@@ -123,6 +125,14 @@ class Loop:
         needed = set(map(id, live(self.equations, self.updated)))
         carried = (layer for layer in self.layers if self.kind(layer.data) == Kind.CARRIED)
         return [layer for layer in carried if id(layer.equation) in needed]
+
+    def nonlinear_operands(self) -> Iterator[Var]:
+        """The carried values that a derivative needs, or needs a function of."""
+        for equation in self.equations:
+            read = [x for x in read_by([equation]) if self.kind(x) == Kind.CARRIED and is_float(x)]
+            name = equation.primitive.name
+            is_curve = name in _CURVES or _compat.is_custom_jvp(equation)
+            yield from read if is_curve or (name in _PRODUCTS and len(read) > 1) else ()
 
     def is_known_early(self, value: Var) -> bool:
         """Whether it can be had for all steps before the loop."""

@@ -182,15 +182,16 @@ class Schedule:
             last, new = lax.scan(step, first, [*stacks.values()], loop.length, **loop.options)
         stacks |= zip(written, new, strict=True)
         stacks |= {x: stacks[twin] for x, twin in self._twins.items() if twin in stacks}
+        results = loop.for_all_steps(fixed, stacks, loop.stacked)
+        stacks |= {
+            y: stack for y, stack in zip(loop.stacked, results, strict=True) if isinstance(y, Var)
+        }
         totals = dict(zip(staying, last, strict=True))
         known_sums: dict[Var, Array] = {}
         for i, terms in self._sums.items():
             parts = (self._sum(term, fixed, stacks, known_sums) for term in terms)
             totals[i] = sum(parts, given[loop.carried[i]])
-        return [
-            *map(totals.__getitem__, sorted(totals)),
-            *loop.for_all_steps(fixed, stacks, loop.stacked),
-        ]
+        return [*(totals[i] for i in sorted(totals)), *results]
 
     def _sum(self, value: Var, fixed: Values, stacks: Values, known: dict[Var, Array]) -> Array:
         """Its sum over the steps."""
@@ -206,6 +207,7 @@ class Schedule:
                 summed = tuple((0, *(axis + 1 for axis in axes)) for axes in summed)
                 changes = {"dimension_numbers": (summed, batch)}
             else:
+                assert _is_linear(equation), "Only such steps lead from a stack to a deferred sum."
                 operands = [self._sum(x, fixed, stacks, known) for x in read_by([equation])]
             results = _compat.bind_again(equation, operands, changes)
             known.update(zip(equation.outvars, results, strict=True))

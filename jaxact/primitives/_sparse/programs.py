@@ -46,7 +46,7 @@ def _times_dense(x: Sparse, kernel: Array, precision: Precision) -> Array:
     targets = outer[0] if len(outer) == 1 else _flat_index(outer, x.shape[:-1], like=inner)
     starts = [x.indptr] if _sparse.is_compressed(x) and not x.n_batch else []
     rows = math.prod(shape[:-1])
-    y = edge_sum(kernel, inner, targets, x.data.ravel(), *starts, rows=rows, fills=_ENTRIES)
+    y = edge_sum(kernel, inner, targets, _values(x), *starts, rows=rows, fills=_ENTRIES)
     return y.reshape(shape)
 
 
@@ -58,9 +58,7 @@ def _dense_times(x: Array, kernel: Sparse, precision: Precision) -> Array:
         rows = jnp.where(real, kernel.data, 0).reshape(len(columns), kernel.shape[1])
         return _compat.fence_product(jnp.matmul(columns.T, rows, precision=precision))
     columns = to_channels_last(x, rank=1, channels_first=True)
-    y = edge_sum(
-        columns, *_indices(kernel), kernel.data.ravel(), rows=kernel.shape[1], fills=_ENTRIES
-    )
+    y = edge_sum(columns, *_indices(kernel), _values(kernel), rows=kernel.shape[1], fills=_ENTRIES)
     return from_channels_last(y, rank=1, channels_first=True)
 
 
@@ -68,6 +66,11 @@ def _indices(x: Sparse) -> list[Array]:
     """Each stored number's index along each axis."""
     stored = [_rows_of_entries(x.indptr, x.nse), x.indices] if _sparse.is_compressed(x) else []
     return [index.ravel() for index in _sparse.positions(x, stored)[0]]
+
+
+def _values(x: Sparse) -> Array:
+    """Examples may share them, as they may share the indices."""
+    return jnp.broadcast_to(x.data, (*x.shape[: x.n_batch], x.nse)).ravel()
 
 
 def _rows_of_entries(starts: Array, entries: int) -> Array:
