@@ -17,6 +17,7 @@ from jaxact._accelerate import calls
 from jaxact._accelerate.context import Context
 from jaxact._accelerate.graph import MOVES, Graph, is_float, live, read_by, size
 from jaxact._accelerate.matches import is_static_and_whole
+from jaxact.lowering._linear import costs
 from jaxact.shapes._core.sizes import is_static
 
 Values: TypeAlias = Mapping[Var, Array]
@@ -59,6 +60,12 @@ class Product(NamedTuple):
     @property
     def result(self) -> Any:
         return self.equation.outvars[0]
+
+    @property
+    def is_fast_in_a_step(self) -> bool:
+        """Whether it has the rows and the work to run at a large product's speed."""
+        rows = size(self.data) // _terms(self.equation)
+        return rows >= costs.FEW_ROWS and rows * size(self.weights) >= costs.LEAST_PRODUCTS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,7 +68,9 @@ class Schedule:
 
     def _advance_products(self) -> None:
         loop = self._loop
-        for layer in (layer for layer in loop.layers if loop.kind(layer.data) == Kind.SLICED):
+        for layer in loop.layers:
+            if loop.kind(layer.data) != Kind.SLICED or layer.is_fast_in_a_step:
+                continue
             steps = loop.between([*loop.fixed, *self._early], [layer.data])
             written = [layer.result, *([layer.data] if steps else [])]
             if are_movable(steps) and self._takes(loop.length * bytes_of(*written)):

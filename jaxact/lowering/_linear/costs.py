@@ -20,10 +20,10 @@ Role: TypeAlias = Literal["forward", "data", "kernel"]
 
 # Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a batch
 # of products, and at a convolution.
-_LEAST_PRODUCTS, _LEAST_BATCHED_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**21, 2**18, 2**9
+LEAST_PRODUCTS, _LEAST_BATCHED_PRODUCTS, _LEAST_CONVOLVED_PRODUCTS = 2**21, 2**18, 2**9
 # With fewer rows, the time goes to reading the weights. XLA is as fast at few float32 ones, and
 # widens any others first.
-_FEW_ROWS = 32
+FEW_ROWS = 32
 _LEAST_WEIGHTS, _LEAST_NARROW_WEIGHTS = 2**16, 2**12
 # It multiplies a matrix by one vector as fast while the matrix fits in the shared cache.
 _LEAST_WEIGHTS_FOR_A_VECTOR = 2**22
@@ -70,8 +70,8 @@ def why_xla_keeps_up(
     if role != "kernel" and not is_float32:
         is_small = examples * weights < _LEAST_NARROW_WEIGHTS
         return "so few weights are widened in no time" if is_small else None
-    if role == "kernel" or rows >= _FEW_ROWS:
-        least = _LEAST_BATCHED_PRODUCTS if examples > 1 else _LEAST_PRODUCTS
+    if role == "kernel" or rows >= FEW_ROWS:
+        least = _LEAST_BATCHED_PRODUCTS if examples > 1 else LEAST_PRODUCTS
         return _TINY if examples * rows * weights < least else None
     if examples > 1 and rows > 1 and examples * rows * weights >= _LEAST_BATCHED_PRODUCTS:
         return None
