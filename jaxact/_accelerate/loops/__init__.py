@@ -59,8 +59,10 @@ _known = weakref.WeakKeyDictionary()
 
 def rewritten(scan: JaxprEqn, graph: Graph) -> Rewritten | None:
     """The same object for the same loop, so that JAX can reuse what it has compiled for it."""
+    if scan.primitive.name != "scan":
+        return None
     context = graph.context.at(scan)
-    if scan.primitive.name != "scan" or context.objection("loop", scan):
+    if context.objection("loop", scan):
         return None
     avals = [atom.aval for atom in scan.invars]
     known = _known.setdefault(scan.params["jaxpr"], {})

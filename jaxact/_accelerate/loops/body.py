@@ -62,10 +62,15 @@ class Product(NamedTuple):
         return self.equation.outvars[0]
 
     @property
+    def rows(self) -> int:
+        return size(self.data) // _terms(self.equation)
+
+    @property
     def is_fast_in_a_step(self) -> bool:
         """Whether it has the rows and the work to run at a large product's speed."""
-        rows = size(self.data) // _terms(self.equation)
-        return rows >= costs.FEW_ROWS and rows * size(self.weights) >= costs.LEAST_PRODUCTS
+        return (
+            self.rows >= costs.FEW_ROWS and self.rows * size(self.weights) >= costs.LEAST_PRODUCTS
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +118,7 @@ class Loop:
             is_fixed = [self.kind(x) == Kind.FIXED for x in equation.invars]
             if sum(is_fixed) == 1:
                 layer = Product(equation, is_fixed.index(True))
-                if _has_few_rows(size(layer.data) // _terms(equation), layer.weights):
+                if _has_few_rows(layer.rows, layer.weights):
                     found.append(layer)
         return found
 

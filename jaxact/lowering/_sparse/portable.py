@@ -53,7 +53,8 @@ def edge_sum(
 ) -> Array:
     factors = [_rows(x, sources, fills.source), *([] if weights is None else [weights[:, None]])]
     if skips := fills.target == "skip":
-        factors = [jnp.where(_is_kept(sources, targets, x.shape[0], rows), a, 0) for a in factors]
+        is_kept = _is_kept(sources, targets, x.shape[0], rows)
+        factors = [jnp.where(is_kept, factor, 0) for factor in factors]
     at = jnp.zeros((rows, x.shape[1]), x.dtype).at[narrowed(targets, rows)]
     return at.add(reduce(mul, factors), mode=_mode(fills.target), wrap_negative_indices=skips)
 
