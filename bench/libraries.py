@@ -53,6 +53,9 @@ class StockJax:
     def spatial_mean(self, x: Array) -> Array:
         return x.mean((1, 2))
 
+    def scale_channels(self, x: Array, scale: Array) -> Array:
+        return x * scale[:, None, None]
+
     def dense(self, x: Array, w: Array, b: Array) -> Array:
         return x @ w + b
 

@@ -1,4 +1,4 @@
-"""ResNet-18 and MobileNetV2, written once for Flax, PyTorch and onnxruntime."""
+"""Three convolutional networks, written once for Flax, PyTorch and onnxruntime."""
 
 import itertools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from flax import linen as nn
+from libraries import StockJax
 from workloads import first_order
 
 from jaxact.lowering._native.machine import cores
@@ -35,9 +36,9 @@ class Layers:
             return self.lib.batch_norm(x, scale, bias)
         return self.lib.batch_norm_inference(x, mean, var, scale, bias)
 
-    def classify(self, x: Array, channels: int) -> Array:
-        kernel, bias = self.take("kernel", (channels, CLASSES)), self.take("bias", (CLASSES,))
-        return self.lib.dense(self.lib.spatial_mean(x), kernel, bias)
+    def dense(self, x: Array, inputs: int, outputs: int) -> Array:
+        kernel, bias = self.take("kernel", (inputs, outputs)), self.take("bias", (outputs,))
+        return self.lib.dense(x, kernel, bias)
 
 
 def resnet18(net: Layers, x: Array) -> Array:
@@ -48,7 +49,7 @@ def resnet18(net: Layers, x: Array) -> Array:
         y = net.conv_norm(relu(net.conv_norm(x, 3, inputs, outputs, stride)), 3, outputs, outputs)
         x = relu(y + (x if stride == 1 else net.conv_norm(x, 1, inputs, outputs, stride)))
         inputs = outputs
-    return net.classify(x, inputs)
+    return net.dense(net.lib.spatial_mean(x), inputs, CLASSES)
 
 
 def mobilenet_v2(net: Layers, x: Array) -> Array:
@@ -71,16 +72,43 @@ def mobilenet_v2(net: Layers, x: Array) -> Array:
                 relu6(net.conv_norm(y, 3, wide, wide, stride, wide)), 1, wide, outputs
             )
             x, inputs = x + y if inputs == outputs else y, outputs
-    return net.classify(relu6(net.conv_norm(x, 1, inputs, 1280)), 1280)
+    x = relu6(net.conv_norm(x, 1, inputs, 1280))
+    return net.dense(net.lib.spatial_mean(x), 1280, CLASSES)
 
 
-MODELS = {"resnet18": resnet18, "mobilenet_v2": mobilenet_v2}
+def efficientnet_b0(net: Layers, x: Array) -> Array:
+    silu, inputs = net.lib.silu, 32
+    x = silu(net.conv_norm(x, 3, 3, 32, 2))
+    stages = [
+        (1, 16, 1, 1, 3),
+        (6, 24, 2, 2, 3),
+        (6, 40, 2, 2, 5),
+        (6, 80, 3, 2, 3),
+        (6, 112, 3, 1, 5),
+        (6, 192, 4, 2, 5),
+        (6, 320, 1, 1, 3),
+    ]
+    for expansion, outputs, blocks, first_stride, size in stages:
+        for stride in [first_stride] + [1] * (blocks - 1):
+            wide, narrow = inputs * expansion, inputs // 4
+            y = x if expansion == 1 else silu(net.conv_norm(x, 1, inputs, wide))
+            y = silu(net.conv_norm(y, size, wide, wide, stride, wide))
+            squeezed = silu(net.dense(net.lib.spatial_mean(y), wide, narrow))
+            y = net.lib.scale_channels(y, net.lib.sigmoid(net.dense(squeezed, narrow, wide)))
+            y = net.conv_norm(y, 1, wide, outputs)
+            x, inputs = x + y if inputs == outputs else y, outputs
+    x = silu(net.conv_norm(x, 1, inputs, 1280))
+    return net.dense(net.lib.spatial_mean(x), 1280, CLASSES)
+
+
+MODELS = {"resnet18": resnet18, "mobilenet_v2": mobilenet_v2, "efficientnet_b0": efficientnet_b0}
 
 
 class FlaxLayers:
     """The same layers as Flax's modules, numbered in order."""
 
-    relu, relu6 = staticmethod(nn.relu), staticmethod(nn.relu6)
+    relu, relu6, silu, sigmoid = map(staticmethod, (nn.relu, nn.relu6, nn.silu, nn.sigmoid))
+    spatial_mean, scale_channels = StockJax.spatial_mean, StockJax.scale_channels
 
     def __init__(self, training: bool) -> None:
         self.lib, self.training, self.numbers = self, training, itertools.count()
@@ -96,8 +124,8 @@ class FlaxLayers:
     def max_pool(self, x: Array, size: int, stride: int) -> Array:
         return nn.max_pool(x, (size, size), (stride, stride), [((size - 1) // 2,) * 2] * 2)
 
-    def classify(self, x: Array, channels: int) -> Array:
-        return nn.Dense(CLASSES, name="head")(x.mean((1, 2)))
+    def dense(self, x: Array, inputs: int, outputs: int) -> Array:
+        return nn.Dense(outputs, name=f"dense{next(self.numbers)}")(x)
 
 
 class FlaxModel(nn.Module):
@@ -111,10 +139,12 @@ class FlaxModel(nn.Module):
 
 def flax_variables(parameters: list[Array]) -> dict[str, Any]:
     """From those that `Layers` takes."""
-    *blocks, kernel, bias = parameters
-    weights, statistics = {"head": {"kernel": kernel, "bias": bias}}, {}
-    for number in range(len(blocks) // 5):
-        kernel, mean, var, scale, bias = blocks[5 * number : 5 * number + 5]
+    weights, statistics, remaining = {}, {}, iter(parameters)
+    for number, kernel in enumerate(remaining):
+        if kernel.ndim == 2:
+            weights[f"dense{number}"] = {"kernel": kernel, "bias": next(remaining)}
+            continue
+        mean, var, scale, bias = itertools.islice(remaining, 4)
         weights[f"conv{number}"] = {"kernel": kernel}
         weights[f"norm{number}"] = {"scale": scale, "bias": bias}
         statistics[f"norm{number}"] = {"mean": mean, "var": var}
@@ -143,7 +173,7 @@ class _OnnxGraph:
 
     def _constant(self, x: Array) -> str:
         name = f"c{len(self.constants)}"
-        self.constants.append(onnx.numpy_helper.from_array(np.asarray(x, np.float32), name))
+        self.constants.append(onnx.numpy_helper.from_array(np.asarray(x), name))
         return name
 
     def conv(self, x: Array, w: Array, stride: int, groups: int) -> Array:
@@ -157,7 +187,16 @@ class _OnnxGraph:
         return self.node("Relu", x)
 
     def relu6(self, x: Array) -> Array:
-        return self.node("Clip", x, 0, 6)
+        return self.node("Clip", x, np.float32(0), np.float32(6))
+
+    def sigmoid(self, x: Array) -> Array:
+        return self.node("Sigmoid", x)
+
+    def silu(self, x: Array) -> Array:
+        return self.node("Mul", x, self.sigmoid(x))
+
+    def scale_channels(self, x: Array, scale: Array) -> Array:
+        return self.node("Mul", x, self.node("Unsqueeze", scale, np.array([2, 3])))
 
     def max_pool(self, x: Array, size: int, stride: int) -> Array:
         pads = [(size - 1) // 2] * 4

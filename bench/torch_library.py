@@ -27,6 +27,9 @@ class Torch:
     def spatial_mean(self, x: Array) -> Array:
         return F.adaptive_avg_pool2d(x, 1).flatten(1)
 
+    def scale_channels(self, x: Array, scale: Array) -> Array:
+        return x * scale[..., None, None]
+
     def conv(self, x: Array, w: Array, stride: int = 1, groups: int = 1) -> Array:
         conv = (F.conv1d, F.conv2d, F.conv3d)[w.ndim - 3]
         return conv(x, w, None, stride, [k // 2 for k in w.shape[2:]], 1, groups)
