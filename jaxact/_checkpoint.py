@@ -28,7 +28,7 @@ def _primitives(*kinds: operators.Products) -> set[Primitive]:
 
 
 _DENSE = {*_primitives(operators.dense), narrow.dense.primitive}
-_CONVOLUTIONS = _primitives(operators.conv, operators.planar)
+_CONVOLUTIONS = _primitives(operators.conv)
 
 
 def checkpoint_policy(policy: Policy | None) -> Policy | None:
@@ -113,7 +113,7 @@ class _Policy:
         return self.original(
             primitives.conv_general_dilated_p,
             ShapedArray((batch, *geometry.inputs, layer.in_channels), operands[0].dtype),
-            ShapedArray(layer.kernel_shape, operands[1].dtype),
+            ShapedArray(layer._replace(outputs_first=False).kernel_shape, operands[1].dtype),
             window_strides=geometry.stride,
             padding=geometry.lax_padding,
             lhs_dilation=(1,) * rank,

@@ -50,9 +50,9 @@ def convolution(rng, groups, inputs, outputs, rank=None):
     return fn, [x, kernel, kernel[-1:]]
 
 
-def three_by_three(rng, inputs, outputs):
+def three_by_three(rng, inputs, outputs, widest=30):
     padding = rng.integers(0, 4, (2, 2))
-    x = (rng.integers(1, 4), *rng.integers(3, 30, 2), inputs)
+    x = (rng.integers(1, 4), *rng.integers(3, [30, widest]), inputs)
     return partial(jaxact.conv, padding=padding), [x, (3, 3, inputs, outputs), (outputs,)]
 
 
@@ -60,6 +60,52 @@ def planar(rng, channels):
     sizes, window, options = placement(rng, rng.integers(1, 3))
     fn = partial(jaxact.conv, groups=channels, layout="channels_first", **options)
     return fn, [(rng.integers(1, 4), channels, *sizes), (channels, 1, *window), (channels,)]
+
+
+def channels_first(fn, shapes):
+    """A case of `conv`, in the other layout."""
+    (batch, *sizes, channels), (*window, inputs, outputs), *bias = shapes
+    x, kernel = (batch, channels, *sizes), (outputs, inputs, *window)
+    return partial(fn, layout="channels_first"), [x, kernel, *bias]
+
+
+def separable(rng, middle, *, expands, projects, activation=jax.nn.relu):
+    """A block that `accelerate` makes one call of. Without a projection, its means scale it."""
+    rank, inputs, outputs = rng.integers(1, 3), rng.integers(1, middle), rng.choice(CHANNELS)
+    sizes, window, options = placement(rng, rank)
+    sizes[-1] += rng.choice([50, 1000 if rank == 1 else 100])
+    numbers = ("NWC", "WIO", "NWC") if rank == 1 else ("NHWC", "HWIO", "NHWC")
+    conv = partial(jax.lax.conv_general_dilated, dimension_numbers=numbers)
+    pointwise = partial(conv, window_strides=[1] * rank, padding="VALID")
+    placed = options["stride"], options["padding"], None, options["dilation"]
+
+    def layers(*operands):
+        x, first, filters, last, scale = (operand.astype(np.float32) for operand in operands)
+        x = activation(pointwise(x, first) * scale) if expands else x
+        y = activation(conv(x, filters, *placed, feature_group_count=middle) + scale)
+        if not projects:
+            y *= jnp.sign(y.sum(range(1, rank + 1), keepdims=True) - 9)
+        residual = jnp.sign(x[..., :1].sum()) + np.arange(outputs, dtype=np.float32)
+        y = pointwise(y, last)
+        return jax.nn.relu(y + jnp.cumsum(jnp.broadcast_to(residual, y.shape), 1))
+
+    x, unit = (rng.integers(1, 4), *sizes, inputs if expands else middle), [1] * rank
+    kernels = (*unit, inputs, middle), (*window, 1, middle), (*unit, middle, outputs)
+    return jaxact.accelerate(layers), [x, *kernels, (middle,)]
+
+
+def with_residual(rng, inputs, outputs, activation, layout):
+    window = rng.choice([1, 3, 3])
+
+    def layers(*operands):
+        x, kernel, residual = (operand.astype(np.float32) for operand in operands)
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout)
+        return activation(y + residual).astype(operands[0].dtype)
+
+    sizes = dict(zip("NHW", (2, *rng.integers(2, 24, 2)), strict=True))
+    x, y = (tuple((sizes | {"C": n})[axis] for axis in layout[0]) for n in (inputs, outputs))
+    kernel = tuple({"I": inputs, "O": outputs}.get(axis, window) for axis in layout[1])
+    return jaxact.accelerate(layers), [x, kernel, y]
 
 
 def mapped(rng, fn, shapes):
@@ -192,6 +238,10 @@ def cases(rng):
     def few():
         return rng.integers(1, 6)
 
+    def layout():
+        data = rng.choice(["NHWC", "NCHW"])
+        return data, rng.choice(["HWIO", "OIHW"]), data
+
     narrow, rows, width = rng.choice([2, 4]), rng.integers(24, 700), channels()
     exact = [
         convolution(rng, channels(), 1, 1),
@@ -214,6 +264,11 @@ def cases(rng):
         (*three_by_three(rng, 64 + channels(), 64 + channels()), "winograd_kernel"),
         (*convolution(rng, rng.integers(1, 3), few(), few(), rng.integers(1, 3)), "plane_kernel"),
         (*planar(rng, 1 + few()), "plane_kernel"),
+        channels_first(*convolution(rng, 1, channels(), channels())),
+        channels_first(*convolution(rng, few(), 15 + channels(), 4 + channels(), rank=1)),
+        channels_first(*wide_layer(rng)),
+        (*channels_first(*three_by_three(rng, channels(), 64 + channels())), "winograd_kernel"),
+        (*channels_first(*three_by_three(rng, 64 + few(), few(), 300)), "winograd_kernel"),
         mapped(rng, *convolution(rng, 1, channels(), channels(), rank=1)),
         sparse_product(rng),
         pool(rng, jaxact.max_pool),
@@ -235,6 +290,13 @@ def cases(rng):
         (*with_norm(rng, 1, channels(), channels(), jnp.tanh), "winograd_kernel"),
         (*with_norm(rng, channels(), 1, 1, jax.nn.sigmoid), "depthwise_kernel"),
         (*with_norm(rng, 1, few(), few(), jax.nn.gelu), "plane_kernel"),
+        separable(rng, 15 + channels(), expands=True, projects=True),
+        separable(rng, 64 + channels(), expands=False, projects=True, activation=jax.nn.silu),
+        separable(rng, 16 * rng.integers(1, 12), expands=True, projects=False, activation=jnp.tanh),
+        separable(rng, 15 + channels(), expands=False, projects=False),
+        (*with_residual(rng, channels(), channels(), jax.nn.relu, layout()), "matrix_kernel"),
+        (*with_residual(rng, 16, 4 + channels(), jax.nn.silu, layout()), "matrix_kernel"),
+        (*with_residual(rng, channels(), 64 + channels(), jnp.tanh, layout()), "winograd_kernel"),
         (every_activation, [(rng.integers(1, 3000),)]),
         (partial(jaxact.group_norm, groups=1, activation="silu"), [data]),
         (lambda x: jaxact.batch_norm(x, axis=1, activation="tanh")[0], [data]),

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxact import _compat
 from jaxact._accelerate.context import Context
-from jaxact.shapes._core.sizes import known_less
+from jaxact.shapes._core.sizes import Shape, known_less
 
 # Equations of which each reads the one before.
 Way: TypeAlias = tuple[JaxprEqn, ...]
@@ -58,6 +58,10 @@ def size(atom: Any) -> Any:
     return getattr(atom.aval, "size", 0)
 
 
+def shape_of(atom: Any) -> Shape:
+    return atom.aval.shape
+
+
 def is_float(atom: Any) -> bool:
     return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
@@ -69,6 +73,7 @@ class Graph:
         self.equations, self.context = equations, context
         self.results = {atom for atom in results if isinstance(atom, Var)}
         self.named: dict[Var, Any] = {}  # The first round's swaps, by their first results.
+        self.selected: dict[int, Any] = {}  # Two rounds' swaps, by the `id`s of their arithmetic.
         self.live = set(map(id, live(equations, results)))
         self.backward = {id(e) for e in equations if "transpose" in _compat.transformations(e)}
         self._positions: MutableMapping[int, int] = {

@@ -19,7 +19,9 @@ from jaxact._accelerate.terms import Term
 from jaxact.lowering._activations.epilogue import Following
 from jaxact.primitives._core import avals
 from jaxact.primitives._core.reduced import is_reduced
+from jaxact.primitives._linear.programs import Convolution
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty, is_static
+from jaxact.shapes._linear import Layer
 
 # From a variable or a literal of the jaxpr to its value.
 Read: TypeAlias = Callable[[Any], Array]
@@ -27,6 +29,17 @@ Read: TypeAlias = Callable[[Any], Array]
 # A copy of so few stays in the L1 cache, and is worth the accuracy of a swap.
 FEW_VALUES = 2**12
 _FUSED = "its data is made of much smaller arrays, and XLA need not write it out"
+
+
+class PlainConvolution(NamedTuple):
+    """What the third round knows of a swap that is one channels-last convolution of float32."""
+
+    x: Any
+    others: Sequence[Any]  # Its other operands.
+    y: Any
+    layer: Layer
+    call: Callable[..., Convolution]  # Takes what the swap's `run` takes.
+    has_residual: bool = False
 
 
 class Swap(NamedTuple):
@@ -40,11 +53,13 @@ class Swap(NamedTuple):
     # Why the program's own equations give the value, and `run` only the derivatives.
     keeps_value: str | None = None
     shares: Any = None  # A value on its way that others may read too, or cover in their swaps.
-    # The rest is for the second round.
+    # The rest is for the later rounds.
     match: "Match | None" = None
     activation: Following | None = None  # What it is, if another operator can apply it.
     takes_activation: bool = False  # Whether `run` takes `activation=`.
     channels: Sequence[int] | None = None  # If `run` takes `tail=`, the result's axes for that.
+    takes_residual: bool = False  # Whether that tail may have one.
+    convolution: PlainConvolution | None = None
 
 
 class Operand(NamedTuple):

@@ -12,7 +12,7 @@ from jaxact._accelerate.gradients.search import Backward, Gradients
 from jaxact._accelerate.graph import Graph, Way, is_float, kind_of, read_by
 from jaxact._accelerate.matches import Swap
 from jaxact._accelerate.misses import KEEPS_JAX_RULE, LeftToJax, Miss
-from jaxact._accelerate.rules import FUSING, NAMING, Rule
+from jaxact._accelerate.rules import FUSING, JOINING, NAMING, Rule
 from jaxact.primitives._core.reduced import is_reduced
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
@@ -38,11 +38,22 @@ def select(graph: Graph, misses: list[Miss]) -> list[Selected]:
     gradients = Gradients(graph)
     named = _Round(graph, gradients, NAMING, {})
     fused = _Round(graph, gradients, FUSING, named.taken)
-    alone = [one for one in named.selected if one.arithmetic.isdisjoint(fused.taken)]
+    taken = named.taken | fused.taken
+    graph.selected = {i: one.swap for i, one in taken.items()}
+    joined = _Round(graph, gradients, JOINING, taken)
+    largest = [
+        *joined.selected,
+        *(one for one in fused.selected if one.arithmetic.isdisjoint(joined.taken)),
+        *(
+            one
+            for one in named.selected
+            if one.arithmetic.isdisjoint(fused.taken) and one.arithmetic.isdisjoint(joined.taken)
+        ),
+    ]
     # A gradient that has a rule of its own is better swapped with its forward pass.
-    backward = {i for one in (*fused.selected, *alone) for i in one.backward_equations}
+    backward = {i for one in largest for i in one.backward_equations}
     selected, given = list[Selected](), set[Var]()
-    for one in (*fused.selected, *alone):
+    for one in largest:
         if id(one.equations[-1]) not in backward:
             # Two gradients may be terms of one sum, or two swaps may have the same pullback.
             free = [each for each in one.backwards if given.isdisjoint(each.variables)]

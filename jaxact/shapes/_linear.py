@@ -1,6 +1,6 @@
 """Shape rules of dense and convolution. A dense layer is a convolution with no spatial axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +23,8 @@ from jaxact.shapes._core.precision import Precision
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty
 
 ConvPadding: TypeAlias = Padding | Literal["CAUSAL"]
+# A product itself, or its gradient by the data or by the kernel.
+Role: TypeAlias = Literal["forward", "data", "kernel"]
 
 
 class Layer(NamedTuple):
@@ -33,7 +35,8 @@ class Layer(NamedTuple):
     out_channels: Dim
     groups: int = 1
     precision: Precision = lax.Precision.DEFAULT
-    channels_first: bool = False  # Of the data. The kernel is always `kernel_shape`.
+    channels_first: bool = False  # Of the data.
+    outputs_first: bool = False  # Of the kernel, which then has its window last.
     # The half-precision type that the caller both gives and gets. A GPU's products take and give
     # this type, even where a primitive has wider operands or results so that a CPU rounds once.
     half_type: np.dtype | None = None
@@ -44,7 +47,15 @@ class Layer(NamedTuple):
 
     @property
     def kernel_shape(self) -> Shape:
-        return (*self.geometry.window, self.in_channels // self.groups, self.out_channels)
+        window, inputs = self.geometry.window, self.in_channels // self.groups
+        if self.outputs_first:
+            return (self.out_channels, inputs, *window)
+        return (*window, inputs, self.out_channels)
+
+    @property
+    def kernel_channels(self) -> tuple[int, int]:
+        """The kernel's axes for the inputs and for the outputs."""
+        return (1, 0) if self.outputs_first else (-2, -1)
 
     @property
     def is_matrix(self) -> bool:
@@ -54,6 +65,26 @@ class Layer(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.in_channels == self.groups
+
+
+class Link(NamedTuple):
+    """One of several convolutions, of which each takes the result of the one before."""
+
+    layer: Layer
+    activation: Any
+    operands: int  # So many of a kernel, a bias, a scale, a shift and a residual.
+
+    @property
+    def has_residual(self) -> bool:
+        return self.operands == 5
+
+
+def operands_by_link(
+    operands: Sequence[Any], links: Sequence[Link]
+) -> Iterator[tuple[Link, Sequence[Any]]]:
+    for link in links:
+        yield link, operands[: link.operands]
+        operands = operands[link.operands :]
 
 
 class NarrowOperands(NamedTuple):
@@ -225,7 +256,8 @@ def conv_layer(
     geometry = place_windows(
         name, image.spatial, parts.window, stride, padding, dilation, paddings=paddings
     )
-    return Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+    layer = Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+    return layer._replace(channels_first=channels_first, outputs_first=channels_first)
 
 
 def conv_transpose_layer(
@@ -247,7 +279,8 @@ def conv_transpose_layer(
     geometry = place_transposed(
         name, image.spatial, parts.window, stride, padding, dilation, output_padding, output_size
     )
-    return Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+    layer = Layer(geometry, parts.inputs_per_group * groups, parts.outputs, groups)
+    return layer._replace(channels_first=channels_first, outputs_first=channels_first)
 
 
 def conv_shape(
@@ -343,6 +376,7 @@ def forward(
     bias: Abstract | None = None,
     scale: Abstract | None = None,
     shift: Abstract | None = None,
+    residual: Abstract | None = None,
     *,
     layer: Layer,
     dtype: np.dtype,
@@ -351,8 +385,25 @@ def forward(
     x, vectors = _channels_last(x, layer), {"bias": bias, "scale": scale, "shift": shift}
     _expect_x(name, x, layer)
     expect(name, "kernel", kernel, layer.kernel_shape)
-    axes = _result(name, x, layer.geometry.outputs, kernel.axes[-1], vectors, layer)
+    axes = _result(
+        name, x, layer.geometry.outputs, kernel.axes[layer.kernel_channels[1]], vectors, layer
+    )
+    if residual is not None:
+        expect(name, "residual", residual, Abstract(axes, dtype).shape)
+        axes = shared_axes(axes, residual.axes)
     return Abstract(axes, dtype)
+
+
+def linked(
+    name: str, x: Abstract, *weights: Abstract, links: Sequence[Link], sums: bool
+) -> list[Abstract]:
+    """The last convolution's result and, with `sums`, the sums of each image's channels."""
+    if len(weights) != (count := sum(link.operands for link in links)):
+        raise ShapeError(f"{name}: expected {1 + count} operands, got {1 + len(weights)}.")
+    for link, own in operands_by_link(weights, links):
+        x = forward(name, x, *own, layer=link.layer, dtype=np.dtype(np.float32))
+    batch = x.axes[: -links[-1].layer.geometry.rank - 1]
+    return [x, x._replace(axes=(*batch, x.axes[-1]))][: 1 + sums]
 
 
 def data_gradient(
@@ -372,7 +423,8 @@ def data_gradient(
     _expect_dy(name, dy, layer.geometry.batch(dy.shape), layer)
     expect(name, "kernel", kernel, layer.kernel_shape)
     # With groups, the kernel's axis for the inputs spans only one of them.
-    written = kernel.axes[-2 if layer.groups == 1 else -1].resized(layer.in_channels)
+    inputs, outputs = layer.kernel_channels
+    written = kernel.axes[inputs if layer.groups == 1 else outputs].resized(layer.in_channels)
     return Abstract(_result(name, dy, layer.geometry.inputs, written, vectors, layer), dtype)
 
 
@@ -384,7 +436,9 @@ def kernel_gradient(
     _expect_x(name, x, layer)
     _expect_dy(name, dy, layer.geometry.batch(x.shape), layer)
     inputs = x.axes[-1].resized(layer.in_channels // layer.groups)
-    return Abstract((*map(Axis, layer.geometry.window), inputs, dy.axes[-1]), dtype)
+    window, outputs = map(Axis, layer.geometry.window), dy.axes[-1]
+    axes = (outputs, inputs, *window) if layer.outputs_first else (*window, inputs, outputs)
+    return Abstract(axes, dtype)
 
 
 def narrow_dense(
@@ -410,9 +464,15 @@ def narrow_dense(
     return rule(name, operands.x, operands.kernel, operands.bias, **params)
 
 
-def examples(data: Abstract, *_: Abstract, layer: Layer, **__: object) -> Sequence[Axis]:
+def images(count: int, **_: object) -> tuple[int, ...]:
+    """Which of a product's operands have batch axes: the data, and any residual."""
+    return (0, 5) if count > 5 else (0,)
+
+
+def examples(*operands: Abstract, layer: Layer, **_: object) -> Sequence[Axis]:
     """The axes along which a product or its data gradient may be split."""
-    return data.axes[: len(layer.geometry.batch(data.shape))]
+    rank = len(layer.geometry.batch(operands[0].shape))
+    return shared_axes(*(operands[i].axes[:rank] for i in images(len(operands))))
 
 
 def summed_examples(x: Abstract, dy: Abstract, *, layer: Layer, **_: object) -> Sequence[Axis]:

@@ -151,7 +151,9 @@ def test_the_cases_reach_every_candidate():
     like_jax |= {
         (f"{f}{end}", "shared_kernel") for f in ("tanh", "sigmoid") for end in ("", "_grad")
     }
-    assert missed == cudnn | like_jax | FOR_A_TPU
+    # And test_separable_blocks.py has these.
+    blocks = {("separable_conv", name) for name in ("separable_kernel", "decomposition")}
+    assert missed == cudnn | like_jax | blocks | FOR_A_TPU
 
 
 @each(CASES)

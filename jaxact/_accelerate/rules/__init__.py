@@ -1,4 +1,4 @@
-"""The rules, in their two rounds. The first names operators, and the second fuses named ones.
+"""The rules in their rounds, which name operators, fuse named ones, and join whole layers.
 
 A rule's function takes a way through the graph and gives a `Swap`. It gives None if that does not
 look like its operator, and raises `LeftToJax` if it does but cannot be swapped.
@@ -22,6 +22,7 @@ from jaxact._accelerate.rules import (
     norms,
     pools,
     random_bits,
+    separable,
     softmaxes,
 )
 
@@ -71,4 +72,8 @@ FUSING = [
     Rule(None, "dense", epilogues.after_product, _DOT, _STEP, 10),
     Rule(None, "norm", epilogues.after_norm, "norm affine", _STEP, 6),
     Rule(None, "pool", pools.average, _WINDOW, "div mul", 1),
+]
+JOINING = [
+    Rule(None, "conv", separable.block, _CONV),
+    Rule(None, "conv", separable.gated, _CONV),
 ]

@@ -9,15 +9,16 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxact import _compat
-from jaxact._accelerate.graph import Graph, Way
-from jaxact._accelerate.matches import Read, Swap
+from jaxact._accelerate.graph import Graph, Way, shape_of
+from jaxact._accelerate.matches import PlainConvolution, Read, Swap, is_plain
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.rules.epilogues import NO_TAIL, Tail
 from jaxact._accelerate.rules.pools import check_is_ordinary, crop, restore
 from jaxact.primitives._linear import programs
 from jaxact.primitives._linear.options import read_conv_precision, read_types
-from jaxact.primitives._linear.programs import ProductOptions
-from jaxact.shapes._core.sizes import is_static
+from jaxact.primitives._linear.programs import Convolution, ProductOptions
+from jaxact.shapes._core.geometry import Pairs
+from jaxact.shapes._core.sizes import Shape, is_static
 from jaxact.shapes._linear import Layer, conv_layer, conv_transpose_layer
 
 # By the number of spatial axes, the most pairs of an input and an output channel, and the widest
@@ -60,7 +61,7 @@ def convolution(way: Way, graph: Graph) -> Swap:
     """A `conv_general_dilated` as `conv`, or as `conv_transpose` if it dilates its input."""
     (equation,) = way
     params = equation.params
-    data, (outputs, inputs, *window), result = params["dimension_numbers"]
+    data, _, result = params["dimension_numbers"]
     transposed = any(step != 1 for step in params["lhs_dilation"])
     check_convolution(equation)
     if params["batch_group_count"] != 1:
@@ -74,15 +75,43 @@ def convolution(way: Way, graph: Graph) -> Swap:
     def run(read: Read, tail: Tail = NO_TAIL) -> list[Array]:
         lhs, rhs = map(read, equation.invars)
         x = lax.transpose(lhs, [data[i] for i in order])
-        kernel = lax.transpose(rhs, (*window, inputs, outputs))
-        y = (_transposed if transposed else _direct)(equation, x, kernel, tail, first)
+        if (residual := tail.vectors.residual) is not None:
+            residual = lax.transpose(residual, [result[i] for i in order])
+            tail = tail._replace(vectors=tail.vectors._replace(residual=residual))
+        y = (_transposed if transposed else _direct)(equation, x, rhs, tail, first)
         return [restore(y, [result[i] for i in order])]
 
     # What follows would have to apply to any zeros that are added to the result.
     adds_zeros = transposed and np.any(_transposed_padding(equation).zeros)
     no_gain = why_no_gain(equation, params["feature_group_count"]) or _why_stencil(equation)
     swap = Swap(equation.invars, equation.outvars, run, no_gain=no_gain)
-    return swap if adds_zeros or swap.no_gain else swap._replace(channels=result[1:2])
+    if adds_zeros or swap.no_gain:
+        return swap
+    return swap._replace(
+        channels=result[1:2],
+        takes_residual=not transposed and params["feature_group_count"] == 1,
+        convolution=None if transposed else _as_plain(equation),
+    )
+
+
+def _as_plain(equation: JaxprEqn) -> PlainConvolution | None:
+    params, (x, rhs) = equation.params, equation.invars
+    data, _, result = params["dimension_numbers"]
+    is_channels_last = data == result == (0, len(data) - 1, *range(1, len(data) - 1))
+    if not is_channels_last or not is_plain(x, rhs, *equation.outvars):
+        return None
+    if np.min(params["padding"]) < 0:
+        return None
+    layer = _layer(equation, shape_of(x), params["padding"], first=False)
+    layer = layer._replace(precision=read_conv_precision("conv", params["precision"]))
+
+    def call(read: Read, tail: Tail = NO_TAIL) -> Convolution:
+        return Convolution(
+            _with_window_first(equation, read(rhs)), tail.vectors, layer, tail.activation
+        )
+
+    is_trimmed = layer.geometry.trimmed() == layer.geometry
+    return PlainConvolution(x, [rhs], equation.outvars[0], layer, call) if is_trimmed else None
 
 
 def why_no_gain(equation: JaxprEqn, groups: int) -> str | None:
@@ -103,22 +132,32 @@ def _why_stencil(equation: JaxprEqn) -> str | None:
     return "XLA is as fast at a small stencil on so few channels" if is_small else None
 
 
-def _direct(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool) -> Array:
-    params = equation.params
-    x, padding = crop(x, on_all_axes(params["padding"], first))
-    kernel = in_layout(kernel, first)
-    layer = conv_layer(
-        x.shape,
-        kernel.shape,
+def _layer(equation: JaxprEqn, x: Shape, padding: Pairs, first: bool) -> Layer:
+    params, (_, rhs) = equation.params, _compat.operand_avals(equation)
+    outputs, inputs, *window = (rhs.shape[axis] for axis in params["dimension_numbers"].rhs_spec)
+    return conv_layer(
+        x,
+        (outputs, inputs, *window) if first else (*window, inputs, outputs),
         stride=params["window_strides"],
-        padding=padding[2:] if first else padding[1:-1],
+        padding=padding,
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"],
         channels_first=first,
     )
-    return programs.conv(
-        x, kernel, tail.vectors, conv_options(equation, x, kernel, layer, tail, first)
-    )
+
+
+def _with_window_first(equation: JaxprEqn, rhs: Array) -> Array:
+    outputs, inputs, *window = equation.params["dimension_numbers"].rhs_spec
+    return lax.transpose(rhs, (*window, inputs, outputs))
+
+
+def _direct(equation: JaxprEqn, x: Array, rhs: Array, tail: Tail, first: bool) -> Array:
+    x, padding = crop(x, on_all_axes(equation.params["padding"], first))
+    layer = _layer(equation, x.shape, padding[2:] if first else padding[1:-1], first)
+    outputs_first = equation.params["dimension_numbers"].rhs_spec == tuple(range(rhs.ndim))
+    kernel = rhs if outputs_first else _with_window_first(equation, rhs)
+    options = conv_options(equation, x, kernel, layer._replace(outputs_first=outputs_first), tail)
+    return programs.conv(x, kernel, tail.vectors, options)
 
 
 class _Padding(NamedTuple):
@@ -145,15 +184,16 @@ def _transposed_padding(equation: JaxprEqn) -> _Padding:
     return padding
 
 
-def _transposed(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: bool) -> Array:
+def _transposed(equation: JaxprEqn, x: Array, rhs: Array, tail: Tail, first: bool) -> Array:
+    kernel = _with_window_first(equation, rhs)
     params, (*window, inputs, outputs) = equation.params, kernel.shape
     groups, (cuts, extra, zeros) = params["feature_group_count"], _transposed_padding(equation)
     kernel = lax.rev(kernel, range(len(window)))
     kernel = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
-    kernel = in_layout(kernel.reshape(*window, outputs // groups, groups * inputs), first)
+    kernel = kernel.reshape(*window, outputs // groups, groups * inputs)
     layer = conv_transpose_layer(
         x.shape,
-        kernel.shape,
+        (groups * inputs, outputs // groups, *window) if first else kernel.shape,
         stride=params["lhs_dilation"],
         padding=cuts,
         dilation=params["rhs_dilation"],
@@ -162,21 +202,17 @@ def _transposed(equation: JaxprEqn, x: Array, kernel: Array, tail: Tail, first: 
         groups=groups,
         channels_first=first,
     )
-    options = conv_options(equation, x, kernel, layer, tail, first)
+    options = conv_options(equation, x, kernel, layer._replace(outputs_first=False), tail)
     y = programs.conv_transpose(x, kernel, tail.vectors, options)
     return jnp.pad(y, on_all_axes(zeros, first)) if np.any(zeros) else y
 
 
 def conv_options(
-    equation: JaxprEqn, x: Array, kernel: Array, layer: Layer, tail: Tail, first: bool
+    equation: JaxprEqn, x: Array, kernel: Array, layer: Layer, tail: Tail
 ) -> ProductOptions:
     layer = layer._replace(precision=read_conv_precision("conv", equation.params["precision"]))
     types = read_types("conv", [x, kernel], equation.params["preferred_element_type"])
-    return ProductOptions(layer, types, tail.activation, first)
-
-
-def in_layout(kernel: Array, first: bool) -> Array:
-    return jnp.moveaxis(kernel, (-1, -2), (0, 1)) if first else kernel
+    return ProductOptions(layer, types, tail.activation)
 
 
 def on_all_axes(padding: Sequence[tuple[int, int]], first: bool) -> list[tuple[int, int]]:

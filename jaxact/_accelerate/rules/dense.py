@@ -28,7 +28,7 @@ from jaxact.primitives._linear.options import Types
 from jaxact.primitives._linear.programs import ProductOptions, Vectors
 from jaxact.shapes._core.geometry import Geometry
 from jaxact.shapes._core.precision import read_precision
-from jaxact.shapes._linear import Layer, NarrowOperands
+from jaxact.shapes._linear import Layer, NarrowOperands, Role
 
 _FLOATS = (np.float32, jnp.bfloat16, np.float16)
 # XLA has loops of its own for a thinner matrix, and fuses them with their neighbours.
@@ -196,7 +196,7 @@ def _check_gain(axes: _Axes, is_outer_sum: bool, *, is_float32: bool) -> None:
     examples, rows, inputs, columns = map(size_of, axes[:4])
     if min(inputs, columns, 2 * rows if is_outer_sum else inputs) < _LEAST_SIDE:
         raise LeftToJax("it is too small or too thin to gain as a dense layer")
-    role: costs.Role = "kernel" if is_outer_sum else "data" if axes.is_transposed else "forward"
+    role: Role = "kernel" if is_outer_sum else "data" if axes.is_transposed else "forward"
     weights = inputs * columns
     if reason := costs.why_xla_keeps_up(role, rows, weights, examples, is_float32=is_float32):
         raise LeftToJax(f"it is too small to gain as a dense layer: {reason}")

@@ -1,4 +1,4 @@
-"""Fuses a product or a norm with what follows it: a bias, a norm in inference, an activation."""
+"""Fuses a product or a norm with what follows: a bias, a fixed norm, a residual, an activation."""
 
 import re
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxact._accelerate.axes import Labels
-from jaxact._accelerate.graph import Graph, Way, size
+from jaxact._accelerate.axes import Labels, size_of
+from jaxact._accelerate.graph import Graph, Way, shape_of, size
 from jaxact._accelerate.matches import Match, Read, Swap, is_plain
 from jaxact._accelerate.patterns import Found
 from jaxact._accelerate.terms import Step, Term, run_along
@@ -63,27 +63,59 @@ def after_norm(way: Way, graph: Graph) -> Swap | None:
 
 
 def after_product(way: Way, graph: Graph) -> Swap | None:
-    """`activation((product + bias) * scale + shift)`, where each part may be missing."""
+    """`activation((product + bias) * scale + shift + residual)`, where each part may be missing."""
     product, y = graph.named.get(way[0].outvars[0]), way[-1].outvars[0]
     if product is None or product.channels is None or not is_plain(y, *way[0].outvars):
         return None
-    # Most ways end in a residual sum, or lead through one.
-    if y not in graph.named and not all(map(_is_by_a_vector, way[1:])):
+    # A backward pass would take the sum apart again.
+    takes_residual = product.takes_residual and graph.context.at(way[0]).order == 0
+    # Most ways lead through a residual sum.
+    if y not in graph.named and not all(map(_is_by_a_vector, way[1 : len(way) - takes_residual])):
         return None
     if (run := _run_of(way, graph)) is None:
         return None
     match, labels, steps, activation = run
+    operands, residual = list(match.operands.values()), None
+    ends_in_a_sum = bool(steps) and (steps[-1].kind, steps[-1].weight) == ("shift", 1)
+    if takes_residual and ends_in_a_sum and {*operands[-1].atoms} == {*match.atoms(labels)}:
+        steps, (*operands, residual) = steps[:-1], operands
     channels = match.atoms(tuple(labels[axis] for axis in product.channels))
     is_in_order = re.fullmatch("(shift)*(factor)*(shift)*", "".join(step.kind for step in steps))
-    is_per_channel = all(set(x.atoms) <= set(channels) for x in match.operands.values())
-    if not is_in_order or not is_per_channel:
+    if not is_in_order or not all(set(x.atoms) <= set(channels) for x in operands):
         return None
 
+    def tail(read: Read) -> Tail:
+        found = _folded(steps, [x.spanning(read, [channels], np.float32) for x in operands])
+        if residual is not None:
+            found.setdefault("scale", jnp.ones(size_of(channels), np.float32))
+            found["residual"] = residual.spanning(
+                read, [match.atoms((axis,)) for axis in labels], np.float32
+            )
+        if "scale" in found:
+            zeros = jnp.full_like(found["scale"], -0.0)  # Unlike 0, adding -0 changes no value.
+            found = {"bias": zeros, "shift": zeros, **found}
+        return Tail(Vectors(**found), activation)
+
     def compute(read: Read) -> Sequence[Array]:
-        vectors = [x.spanning(read, [channels], np.float32) for x in match.operands.values()]
-        return product.run(read, tail=Tail(_folded(steps, vectors), activation))
+        return product.run(read, tail=tail(read))
 
     swap = match.swap(compute, match.atoms(labels), also_reads=product.operands)
+    plain = product.convolution
+    if (
+        plain is not None
+        and shape_of(y) == shape_of(plain.y)
+        and match.result == match.atoms(labels)
+    ):
+        with_tail = plain._replace(
+            others=[
+                *plain.others,
+                *(x.source for x in match.operands.values() if x.constant is None),
+            ],
+            y=y,
+            call=lambda read: plain.call(read, tail(read)),
+            has_residual=residual is not None,
+        )
+        swap = swap._replace(convolution=with_tail)
     return swap._replace(shares=product.shares)
 
 
@@ -91,8 +123,8 @@ def _is_by_a_vector(equation: JaxprEqn) -> bool:
     return sum(size(atom) == size(equation.outvars[0]) for atom in equation.invars) < 2
 
 
-def _folded(steps: Sequence[Step], vectors: Sequence[Array]) -> Vectors:
-    """The steps as one bias, scale and shift."""
+def _folded(steps: Sequence[Step], vectors: Sequence[Array]) -> dict[str, Array]:
+    """The steps as one bias, scale and shift, by their names."""
     found: dict[str, Array] = {}
     for step, vector in zip(steps, vectors, strict=True):
         if step.kind == "factor":
@@ -102,7 +134,4 @@ def _folded(steps: Sequence[Step], vectors: Sequence[Array]) -> Vectors:
             name = "shift" if "scale" in found else "bias"
             term = vector if step.weight == 1 else -vector
             found[name] = found[name] + term if name in found else term
-    if "scale" not in found:
-        return Vectors(**found)
-    zeros = jnp.full_like(found["scale"], -0.0)  # Unlike 0, adding -0 changes no value.
-    return Vectors(**{"bias": zeros, "shift": zeros, **found})
+    return found

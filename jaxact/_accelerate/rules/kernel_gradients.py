@@ -105,5 +105,7 @@ def _of_conv(
     layer = Layer(
         geometry, x.shape[channels], dy.shape[channels], equation.params["batch_group_count"]
     )
-    options = convolutions.conv_options(equation, x, dy, layer, NO_TAIL, first)
+    options = convolutions.conv_options(
+        equation, x, dy, layer._replace(channels_first=first), NO_TAIL
+    )
     return programs.conv_kernel_gradient(x, dy, options)

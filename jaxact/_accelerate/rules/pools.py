@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -11,8 +12,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxact import _compat
-from jaxact._accelerate.graph import Graph, Way
-from jaxact._accelerate.matches import Match, Read, Swap, is_plain
+from jaxact._accelerate.graph import Graph, Way, size
+from jaxact._accelerate.matches import Match, Read, Swap, is_plain, is_static_and_whole
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.patterns import Found
 from jaxact._accelerate.terms import Term, is_close, run_along
@@ -22,6 +23,7 @@ from jaxact.shapes._core.geometry import Pairs, window_extent
 from jaxact.shapes._core.sizes import Dim, Shape, is_empty, is_static, known_less
 
 _Pool: TypeAlias = Callable[..., Array]
+_BY_AXIS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 
 
 def pool(way: Way, graph: Graph) -> Swap:
@@ -29,7 +31,7 @@ def pool(way: Way, graph: Graph) -> Swap:
     (equation,), x = way, way[0].invars[0]
     if (function := _pool_of(equation)) is None:
         raise LeftToJax("it is neither a maximum nor a sum")
-    restated = _restated(equation, x.aval, function)
+    restated = _as_stored(equation, x, function, graph)
     return Swap([x], equation.outvars, lambda read: [restated(read(x))], equation.primitive.name)
 
 
@@ -48,7 +50,7 @@ def average(way: Way, graph: Graph) -> Swap | None:
     ):
         return None
     match = Match(Found.nothing().adding({"sum": total}, is_step=True), y)
-    restated = _restated(way[0], x.aval, avg_pool)
+    restated = _as_stored(way[0], x, avg_pool, graph)
     return match.swap(lambda read: restated(read(x)), match.atoms(total.labels), also_reads=[x])
 
 
@@ -57,7 +59,7 @@ def maximum_gradient(way: Way, graph: Graph) -> Swap:
     (equation,), (cotangent, x) = way, way[0].invars
     if equation.params["select_prim"] is not primitives.ge_p:
         raise LeftToJax("it is the gradient of a minimum")
-    restated = _restated(equation, x.aval, max_pool)
+    restated = _as_stored(equation, x, max_pool, graph)
 
     def run(read: Read) -> Sequence[Array]:
         y, pullback = jax.vjp(restated, read(x))
@@ -96,6 +98,40 @@ def sum_gradient(way: Way, graph: Graph) -> Swap | None:
         return jax.linear_transpose(restated, x)(read(spread.invars[0]))
 
     return Swap(spread.invars[:1], total.outvars, run)
+
+
+def _as_stored(
+    equation: JaxprEqn, x: Any, function: _Pool, graph: Graph
+) -> Callable[[Array], Array]:
+    """`_restated` in the layout that x is transposed from, if any. Equinox's pools start so.
+
+    XLA then cancels the program's transpositions against these.
+    """
+    move, params = graph.producer(x), equation.params
+    if move is None or not _is_transposed(x, graph):
+        return _restated(equation, x.aval, function)
+    (source,) = move.invars
+    if move.primitive is lax.transpose_p:
+        order = move.params["permutation"]
+        axes = [order.index(axis) for axis in range(len(order))]
+        undo, redo = partial(restore, order=order), partial(lax.transpose, permutation=order)
+    else:
+        axes = move.params["broadcast_dimensions"]
+        added = [axis for axis in range(x.aval.ndim) if axis not in axes]
+        if any(params["window_dimensions"][i] != 1 or any(params["padding"][i]) for i in added):
+            return _restated(equation, x.aval, function)
+        undo, redo = partial(jnp.squeeze, axis=added), partial(jnp.expand_dims, axis=added)
+    moved = {key: tuple(params[key][i] for i in axes) for key in _BY_AXIS if key in params}
+    inner = _as_stored(equation.replace(params={**params, **moved}), source, function, graph)
+    return lambda x: redo(inner(undo(x)))
+
+
+def _is_transposed(x: Any, graph: Graph) -> bool:
+    """Whether it is a transposition's result, maybe with more unit axes."""
+    move = graph.producer(x)
+    if move is not None and move.primitive is lax.broadcast_in_dim_p and is_static_and_whole(x):
+        return size(move.invars[0]) == size(x) and _is_transposed(move.invars[0], graph)
+    return move is not None and move.primitive is lax.transpose_p
 
 
 def _restated(equation: JaxprEqn, x: Any, function: _Pool) -> Callable[[Array], Array]:

@@ -1,6 +1,6 @@
 """What an operator may do to its result before that is rounded: scale, shift and activate it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,11 +50,15 @@ def kernel_attributes(
 
 
 class Epilogue(NamedTuple):
-    """`activation(y * scale + shift)`, with a scale and a shift per channel, or with neither."""
+    """`activation(y * scale + shift + residual)`, with a scale and a shift per channel.
+
+    It has both of those or neither, and a residual only with them.
+    """
 
     scale: Array | None = None
     shift: Array | None = None
     activation: Following | None = None
+    residual: Array | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -63,34 +67,52 @@ class Epilogue(NamedTuple):
     @property
     def needs_wide_result(self) -> bool:
         """Whether a kernel's result is not final, and so must not be rounded to half precision."""
-        return self.activation is not None and not self.activation.is_clamp
+        has_curve = self.activation is not None and not self.activation.is_clamp
+        return has_curve or self.residual is not None
 
     def __call__(self, y: Array, axis: int = -1) -> Array:
         if self.scale is not None and self.shift is not None:
             y = y * along_axis(self.scale, y, axis) + along_axis(self.shift, y, axis)
+        if self.residual is not None:
+            y = y + self.residual.astype(y.dtype)
         return y if self.activation is None else self.activation(y)
+
+    def in_kernel(
+        self, channels: int, *, adds_residual: bool
+    ) -> tuple[list[Array], dict[str, Attribute]]:
+        """The operands and the attributes that src/epilogue.h reads."""
+        if self.is_empty:
+            return [], {"epilogue": False}
+        # Unlike 0, adding -0 changes no value.
+        operands = [
+            jnp.broadcast_to(neutral if given is None else given, channels)
+            for given, neutral in ((self.scale, 1.0), (self.shift, -0.0))
+        ]
+        activation = self.activation and self.activation.attributes()
+        attributes = {"epilogue": True, **(activation or kernel_attributes())}
+        if adds_residual:
+            operands += [] if self.residual is None else [self.residual]
+            attributes["residual"] = self.residual is not None
+        return [operand.astype(np.float32) for operand in operands], attributes
 
     def call_kernel(
         self,
         kernel: str,
         operands: Sequence[Array],
         result: ShapeDtypeStruct,
-        **attributes: Attribute,
+        attributes: Mapping[str, Attribute],
+        *,
+        adds_residual: bool = False,
     ) -> Array:
-        """Calls a kernel whose last operand is a float32 bias, and that has an epilogue."""
-        inside = None if self.activation is None else self.activation.attributes()
-        if self.scale is None and inside is None:
-            (y,) = call_kernel(kernel, operands, [result], **attributes, epilogue=False)
-        else:
-            # Unlike 0, adding -0 changes no value.
-            vectors = [
-                jnp.broadcast_to(neutral if given is None else given, operands[-1].shape)
-                for given, neutral in ((self.scale, 1.0), (self.shift, -0.0))
-            ]
-            operands = [*operands, *(vector.astype(np.float32) for vector in vectors)]
-            attributes.update(inside or kernel_attributes())
-            (y,) = call_kernel(kernel, operands, [result], **attributes, epilogue=True)
-        return y if self.activation is None or inside else self.activation(y)
+        """Calls a kernel whose last operand is a float32 bias, and then does what that cannot."""
+        inside, after = self, Epilogue()
+        if self.residual is not None and not adds_residual:
+            inside, after = Epilogue(self.scale, self.shift), self._replace(scale=None, shift=None)
+        elif self.activation is not None and self.activation.attributes() is None:
+            inside, after = self._replace(activation=None), Epilogue(activation=self.activation)
+        more, own = inside.in_kernel(len(operands[-1]), adds_residual=adds_residual)
+        (y,) = call_kernel(kernel, [*operands, *more], [result], **attributes, **own)
+        return after(y)
 
 
 def along_axis(vector: Array, y: Array, axis: int) -> Array:

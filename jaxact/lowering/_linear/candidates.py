@@ -3,6 +3,7 @@
 from jaxact.lowering._core.dispatch import Candidate
 from jaxact.lowering._linear import (
     convolution,
+    costs,
     cublas,
     cudnn,
     inline,
@@ -10,13 +11,16 @@ from jaxact.lowering._linear import (
     native_dense,
     native_depthwise,
     native_planes,
+    native_separable,
     native_winograd,
     phases,
     pointwise,
     portable,
     shifted_slices,
 )
+from jaxact.lowering._linear.layouts import Takes, in_any_layout
 from jaxact.lowering._linear.products import widening
+from jaxact.shapes._linear import Role
 
 DENSE = [
     native_planes.FORWARD,
@@ -39,7 +43,20 @@ DENSE_KERNEL_GRADIENT = [
 # After this comes dense itself, on widened weights.
 NARROW_DENSE = [native_dense.NARROW]
 
-CONV = [
+# The forms that take some channels-first arrays as they come.
+_TAKES: dict[str, Takes] = {
+    "plane_kernel": native_planes.takes,
+    "winograd_kernel": native_winograd.takes,
+    "matrix_kernel": costs.unmoved_for_matrix_kernel,
+}
+
+
+def _in_any_layout(role: Role, *candidates: Candidate) -> list[Candidate]:
+    return [in_any_layout(role, one, _TAKES.get(one.name)) for one in candidates]
+
+
+CONV = _in_any_layout(
+    "forward",
     native_planes.FORWARD,
     native_depthwise.FORWARD,
     native.PAIRED_FORWARD,
@@ -51,8 +68,9 @@ CONV = [
     inline.FORWARD,
     convolution.FORWARD,
     Candidate("portable", widening(portable.forward)),
-]
-CONV_DATA_GRADIENT = [
+)
+CONV_DATA_GRADIENT = _in_any_layout(
+    "data",
     native_planes.DATA_GRADIENT,
     native_depthwise.DATA_GRADIENT,
     native.PAIRED_DATA_GRADIENT,
@@ -64,8 +82,9 @@ CONV_DATA_GRADIENT = [
     cudnn.DATA_GRADIENT,
     inline.DATA_GRADIENT,
     Candidate("portable", widening(portable.data_gradient)),
-]
-CONV_KERNEL_GRADIENT = [
+)
+CONV_KERNEL_GRADIENT = _in_any_layout(
+    "kernel",
     native_planes.KERNEL_GRADIENT,
     native_depthwise.KERNEL_GRADIENT,
     native.PAIRED_KERNEL_GRADIENT,
@@ -75,12 +94,10 @@ CONV_KERNEL_GRADIENT = [
     cudnn.KERNEL_GRADIENT,
     inline.KERNEL_GRADIENT,
     Candidate("portable", widening(portable.kernel_gradient)),
-]
+)
 
-# Channels-first depthwise convolution. After these comes the channels-last one, on moved data.
-PLANAR = [native_planes.FORWARD]
-PLANAR_DATA_GRADIENT = [native_planes.DATA_GRADIENT]
-PLANAR_KERNEL_GRADIENT = [native_planes.KERNEL_GRADIENT]
+# After this come its convolutions, in turn.
+SEPARABLE = [native_separable.FORWARD]
 
 BIAS_GRADIENT = [
     native.BIAS_GRADIENT,

@@ -5,18 +5,16 @@ rounding of an example's result, does not depend on the size of the batch.
 """
 
 import math
-from typing import Literal, TypeAlias
 
 import numpy as np
 
 from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._linear.layouts import ALL_MOVED, Unmoved
 from jaxact.lowering._native import machine
 from jaxact.lowering._native.planes import fills_vectors
 from jaxact.shapes._core.operands import Shaped
-from jaxact.shapes._linear import Layer
-
-# The product itself, or its gradient by the data or by the kernel.
-Role: TypeAlias = Literal["forward", "data", "kernel"]
+from jaxact.shapes._core.sizes import is_static
+from jaxact.shapes._linear import Layer, Role
 
 # Fewer products take XLA less time than a kernel needs to plan its work. It is slower at a batch
 # of products, and at a convolution.
@@ -32,6 +30,11 @@ _TINY = "so few products do not repay a kernel's call"
 _LEAST_COLUMNS = 8
 # XLA adds the products with a vector in turn, so that a longer one's sum drifts by over 2e-5.
 _LONGEST_VECTOR = 2**14
+
+# For so few outputs, the matrix kernel's vectors run along the channels that it reads.
+_FEW_COLUMNS = 4
+# Fewer channels make short runs of terms, unless those of neighbouring pixels are adjacent.
+_LEAST_PLANES = 16
 
 # The plane kernel moves each channel into a buffer and back, which takes as long as a few taps.
 _MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
@@ -105,21 +108,39 @@ def narrow_kernel_loses(
     return why_xla_keeps_up("forward", rows, weights, target.examples, is_float32=False)
 
 
+def unmoved_for_matrix_kernel(role: Role, layer: Layer) -> Unmoved:
+    """What it is better to transpose piece by piece, in the kernel, than as a whole."""
+    read, written = (count // layer.groups for count in _read_and_written(role, layer))
+    if not is_static(read, written, *layer.geometry.stride):
+        return ALL_MOVED
+    if role != "kernel" and written <= _FEW_COLUMNS:
+        return ALL_MOVED
+    # With a stride, a transposed convolution writes no two adjacent outputs together.
+    is_scattered = role == "data" and layer.geometry.stride[-1] > 1
+    return Unmoved(role == "kernel" or read >= _LEAST_PLANES, not is_scattered, kernel=True)
+
+
 def plane_kernel_loses(
-    role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
+    role: Role,
+    target: Target,
+    data: Shaped,
+    *_: Shaped,
+    layer: Layer,
+    unmoved: Unmoved = ALL_MOVED,
+    **__: object,
 ) -> str | None:
     geometry, lanes = layer.geometry, machine.current().lanes
     read, written = _read_and_written(role, layer)
     if geometry.rank == 0:
         is_large = math.prod(data.shape[:-1]) >= _LEAST_PLANE_ROWS
-    elif layer.channels_first and written >= lanes:
+    elif unmoved.read and written >= lanes:
         vectors = math.prod(geometry.outputs) // lanes
         is_large = fills_vectors(geometry) and vectors >= _LEAST_PLANAR_VECTORS
     else:
         is_large = fills_vectors(geometry)
     if not is_large:
         return "the image is too small to fill the vectors"
-    if layer.channels_first:
+    if unmoved.read:
         return None
     if layer.is_matrix and read == 1 and role != "kernel":
         return "XLA is faster with a vector"

@@ -7,6 +7,7 @@ from jaxact.lowering._core.dispatch import UNTUNED, Candidate
 from jaxact.lowering._linear import cudnn
 from jaxact.lowering._linear.convolution import declines_integers, lax_conv
 from jaxact.lowering._linear.groups import swap_channels
+from jaxact.lowering._linear.layouts import formula_in_any_layout
 from jaxact.lowering._linear.products import keeping_half, widening
 from jaxact.shapes._core.dtypes import accumulator_type
 from jaxact.shapes._linear import Layer
@@ -29,8 +30,8 @@ def _transposed(dy: Array, kernel: Array, layer: Layer) -> Array:
 
 
 dense = keeping_half(_matmul)
-conv = keeping_half(lax_conv)
-conv_transpose = keeping_half(_transposed)
+conv = formula_in_any_layout("forward", keeping_half(lax_conv))
+conv_transpose = formula_in_any_layout("data", keeping_half(_transposed))
 
 FORWARD = Candidate("as_in_jax", widening(lax_conv), UNTUNED, declines_integers)
 DATA_GRADIENT = Candidate("as_in_jax", widening(_transposed), UNTUNED, declines_integers)

@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.dispatch import Candidate, Formula, Target
 from jaxact.lowering._linear import costs
+from jaxact.lowering._linear.layouts import ALL_MOVED, Unmoved
 from jaxact.lowering._linear.products import with_epilogue
 from jaxact.lowering._native import machine
 from jaxact.lowering._native.call import (
@@ -23,9 +24,10 @@ from jaxact.lowering._native.call import (
 )
 from jaxact.lowering._native.reduce import reduction_attributes
 from jaxact.lowering._native.windows import unsupported_window, window_attributes
+from jaxact.shapes._core.layouts import ImageShape
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import Shape, other_axes
-from jaxact.shapes._linear import Layer
+from jaxact.shapes._linear import Layer, Role
 
 _FLOAT32_ALGORITHMS = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 # The kernel gradient pairs up bfloat16 rows this many channels at a time.
@@ -40,25 +42,39 @@ def float32_bias(bias: Array | None, channels: int) -> Array:
     return jnp.zeros(channels, np.float32) if bias is None else bias.astype(np.float32)
 
 
-def result_shape(x: Shaped, layer: Layer, transposed: bool) -> Shape:
+def result_shape(x: Shaped, layer: Layer, transposed: bool, channels_first: bool) -> Shape:
     geometry = layer.geometry
-    if transposed:
-        return (*geometry.batch(x.shape), *geometry.inputs, layer.in_channels)
-    return (*geometry.batch(x.shape), *geometry.outputs, layer.out_channels)
+    spatial = geometry.inputs if transposed else geometry.outputs
+    channels = layer.in_channels if transposed else layer.out_channels
+    return ImageShape(geometry.batch(x.shape), spatial, channels).joined(channels_first)
 
 
-def layer_attributes(x: Shaped, layer: Layer, transposed: bool = False) -> dict[str, Attribute]:
+def layer_attributes(
+    x: Shaped, layer: Layer, transposed: bool = False, *, keeps_images: bool = False
+) -> dict[str, Attribute]:
     channels = layer.in_channels, layer.out_channels
     read, written = reversed(channels) if transposed else channels
     return {
-        **window_attributes(x, layer.geometry),
+        **window_attributes(x, layer.geometry, keeps_images=keeps_images),
         "groups": layer.groups,
         "read_per_group": read // layer.groups,
         "written_per_group": written // layer.groups,
     }
 
 
-def _convolve(
+def _attributes(
+    x: Shaped, layer: Layer, unmoved: Unmoved, transposed: bool = False
+) -> dict[str, Attribute]:
+    return {
+        **layer_attributes(x, layer, transposed, keeps_images=unmoved.read or unmoved.written),
+        "reads_channels_first": unmoved.read,
+        "writes_channels_first": unmoved.written,
+        "outputs_first": unmoved.kernel,
+    }
+
+
+def convolve(
+    name: str,
     x: Array,
     kernel: Array,
     bias: Array | None,
@@ -67,41 +83,58 @@ def _convolve(
     layer: Layer,
     dtype: np.dtype,
     transposed: bool,
-    paired: bool,
+    unmoved: Unmoved = ALL_MOVED,
+    **more: Attribute,
 ) -> Array:
-    shape = result_shape(x, layer, transposed)
-    factors = [x, kernel] if paired else [x.astype(np.float32), kernel.astype(np.float32)]
+    """Calls the kernel of that name. With the attribute `bfloat16`, it multiplies that type."""
+    factors = [a if more.get("bfloat16") else a.astype(np.float32) for a in (x, kernel)]
     y = epilogue.call_kernel(
-        "conv",
-        [*factors, float32_bias(bias, shape[-1])],
-        ShapeDtypeStruct(shape, np.float32),
-        **layer_attributes(x, layer, transposed),
-        transposed=transposed,
-        bfloat16=paired,
+        name,
+        [*factors, float32_bias(bias, layer.in_channels if transposed else layer.out_channels)],
+        ShapeDtypeStruct(result_shape(x, layer, transposed, unmoved.written), np.float32),
+        {**_attributes(x, layer, unmoved, transposed), "transposed": transposed, **more},
+        adds_residual=True,
     )
     return y.astype(dtype)
 
 
-def _is_faster_transposed(layer: Layer) -> bool:
+def _is_faster_swapped(layer: Layer, outputs_first: bool) -> bool:
     """Whether a kernel's gradient is better computed with x and dy in each other's place."""
     most = _FEW_OUTPUTS if layer.in_channels >= _WIDE else min(layer.in_channels, _THIN)
-    return layer.is_matrix and layer.out_channels < most
+    spares_a_transposition = outputs_first and layer.in_channels >= _FEW_OUTPUTS
+    return layer.is_matrix and (layer.out_channels < most or spares_a_transposition)
 
 
 def kernel_gradient(
-    name: str, x: Array, dy: Array, *, layer: Layer, dtype: np.dtype, paired: bool = False
+    name: str,
+    x: Array,
+    dy: Array,
+    *,
+    layer: Layer,
+    dtype: np.dtype,
+    unmoved: Unmoved = ALL_MOVED,
+    bfloat16: bool = False,
 ) -> Array:
-    if _is_faster_transposed(layer) and not paired:
-        swapped = layer._replace(in_channels=layer.out_channels, out_channels=layer.in_channels)
-        return kernel_gradient(name, dy, x, layer=swapped, dtype=dtype).mT
-    (gradient,) = call_kernel(
-        name,
-        [x, dy] if paired else [x.astype(np.float32), dy.astype(np.float32)],
-        [ShapeDtypeStruct(layer.kernel_shape, np.float32)],
-        **layer_attributes(x, layer),
-        bfloat16=paired,
+    def call(x: Array, dy: Array, layer: Layer, unmoved: Unmoved) -> Array:
+        shape = layer._replace(outputs_first=unmoved.kernel).kernel_shape
+        (gradient,) = call_kernel(
+            name,
+            [x, dy] if bfloat16 else [x.astype(np.float32), dy.astype(np.float32)],
+            [ShapeDtypeStruct(shape, np.float32)],
+            **_attributes(x, layer, unmoved),
+            bfloat16=bfloat16,
+        )
+        return gradient.astype(dtype)
+
+    if bfloat16 or not _is_faster_swapped(layer, unmoved.kernel):
+        return call(x, dy, layer, unmoved)
+    swapped = layer._replace(in_channels=layer.out_channels, out_channels=layer.in_channels)
+    gradient = call(dy, x, swapped, Unmoved(read=unmoved.written, written=unmoved.read))
+    return (
+        gradient.reshape(layer._replace(outputs_first=True).kernel_shape)
+        if unmoved.kernel
+        else gradient.mT
     )
-    return gradient.astype(dtype)
 
 
 def unsupported_precision(layer: Layer) -> str | None:
@@ -138,24 +171,24 @@ def _pairs_decline(
     return declines(target, a, b, *rest, layer=layer, dtype=dtype)
 
 
-def _pairs_lose(role: costs.Role, target: Target, *operands: Shaped, **params: Any) -> str | None:
+def _pairs_lose(role: Role, target: Target, *operands: Shaped, **params: Any) -> str | None:
     if not machine.current().multiplies_bfloat16:
         return "this CPU has no AVX512-BF16"
     return costs.matrix_kernel_loses(role, target, *operands, **params)
 
 
-def _candidates(role: costs.Role, run: Formula, multiple: int) -> list[Candidate]:
+def _candidates(role: Role, run: Formula, multiple: int) -> list[Candidate]:
     return [
         native_candidate(
             "bfloat16_kernel",
-            partial(run, paired=True),
+            partial(run, bfloat16=True),
             partial(_pairs_decline, multiple),
             partial(_pairs_lose, role),
             niche=True,
         ),
         native_candidate(
             "matrix_kernel",
-            partial(run, paired=False),
+            partial(run, bfloat16=False),
             declines,
             partial(costs.matrix_kernel_loses, role),
         ),
@@ -163,10 +196,10 @@ def _candidates(role: costs.Role, run: Formula, multiple: int) -> list[Candidate
 
 
 PAIRED_FORWARD, FORWARD = _candidates(
-    "forward", partial(with_epilogue(_convolve), transposed=False), 2
+    "forward", partial(with_epilogue(partial(convolve, "conv")), transposed=False), 2
 )
 PAIRED_DATA_GRADIENT, DATA_GRADIENT = _candidates(
-    "data", partial(with_epilogue(_convolve), transposed=True), 2
+    "data", partial(with_epilogue(partial(convolve, "conv")), transposed=True), 2
 )
 PAIRED_KERNEL_GRADIENT, KERNEL_GRADIENT = _candidates(
     "kernel", partial(kernel_gradient, "conv_kernel_grad"), _PAIRED_CHANNELS

@@ -16,7 +16,7 @@ from jaxact.lowering._linear.products import with_epilogue
 from jaxact.lowering._native import machine, matrix_types
 from jaxact.lowering._native.call import call_kernel, native_candidate, unsupported_type
 from jaxact.shapes._core.operands import Shaped
-from jaxact.shapes._linear import Layer, NarrowOperands
+from jaxact.shapes._linear import Layer, NarrowOperands, Role
 
 
 class _Weights(NamedTuple):
@@ -98,7 +98,7 @@ def _kernel_gradient(x: Array, dy: Array, *, layer: Layer, dtype: np.dtype) -> A
     return outer_sum(dy, x).mT if is_thin else outer_sum(x, dy)
 
 
-def _candidate(role: costs.Role, run: Formula) -> Candidate:
+def _candidate(role: Role, run: Formula) -> Candidate:
     loses = partial(costs.dense_kernel_loses, role)
     return native_candidate("matrix_kernel", run, native.declines, loses)
 

@@ -69,8 +69,7 @@ def _convolve(
         "depthwise",
         [x, kernel.astype(np.float32), float32_bias(bias, layer.out_channels)],
         ShapeDtypeStruct(shape, x.dtype),
-        **_attributes(x, layer),
-        transposed=transposed,
+        {**_attributes(x, layer), "transposed": transposed},
     )
     return y.astype(dtype)
 

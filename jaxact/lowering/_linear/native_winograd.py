@@ -4,15 +4,16 @@ import math
 from functools import partial
 
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import lax
 
-from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.dispatch import Candidate, Formula, Target
 from jaxact.lowering._linear import native
+from jaxact.lowering._linear.layouts import Unmoved
 from jaxact.lowering._linear.products import with_epilogue
 from jaxact.lowering._native.call import native_candidate
 from jaxact.shapes._core.operands import Shaped
-from jaxact.shapes._linear import Layer
+from jaxact.shapes._core.sizes import known_less
+from jaxact.shapes._linear import Layer, Role
 
 # A tile of 2×2 outputs takes this many products for each pair of channels.
 _PRODUCTS_PER_TILE = 16
@@ -20,25 +21,10 @@ _PRODUCTS_PER_TILE = 16
 _TRANSFORM_CHANNELS = 8
 
 
-def _convolve(
-    x: Array,
-    kernel: Array,
-    bias: Array | None,
-    epilogue: Epilogue,
-    *,
-    layer: Layer,
-    dtype: np.dtype,
-    transposed: bool,
-) -> Array:
-    shape = native.result_shape(x, layer, transposed)
-    y = epilogue.call_kernel(
-        "winograd",
-        [x.astype(np.float32), kernel.astype(np.float32), native.float32_bias(bias, shape[-1])],
-        ShapeDtypeStruct(shape, np.float32),
-        **native.layer_attributes(x, layer, transposed),
-        transposed=transposed,
-    )
-    return y.astype(dtype)
+def takes(role: Role, layer: Layer) -> Unmoved:
+    # With more padding, a transposed convolution would copy rows that it does not read.
+    is_tight = all(known_less(side, 3) for side in layer.geometry.padding[0])
+    return Unmoved(read=is_tight or role != "data", written=True, kernel=True)
 
 
 def _declines(
@@ -73,6 +59,8 @@ def _candidate(run: Formula) -> Candidate:
     return native_candidate("winograd_kernel", run, _declines, _loses, niche=True)
 
 
-FORWARD = _candidate(partial(with_epilogue(_convolve), transposed=False))
-DATA_GRADIENT = _candidate(partial(with_epilogue(_convolve), transposed=True))
+_convolve = with_epilogue(partial(native.convolve, "winograd"))
+
+FORWARD = _candidate(partial(_convolve, transposed=False))
+DATA_GRADIENT = _candidate(partial(_convolve, transposed=True))
 KERNEL_GRADIENT = _candidate(partial(native.kernel_gradient, "winograd_kernel_grad"))

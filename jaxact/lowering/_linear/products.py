@@ -29,11 +29,12 @@ def with_epilogue(run: Formula) -> Formula:
         bias: Array | None = None,
         scale: Array | None = None,
         shift: Array | None = None,
+        residual: Array | None = None,
         *,
         activation: Following | None = None,
         **params: object,
     ) -> Array | Sequence[Array]:
-        return run(a, b, bias, Epilogue(scale, shift, activation), **params)
+        return run(a, b, bias, Epilogue(scale, shift, activation, residual), **params)
 
     return lowering
 

@@ -12,12 +12,15 @@ _RANK = 3
 _LONGEST_LIST = 2**16
 
 
-def window_attributes(x: Shaped, geometry: Geometry) -> dict[str, Attribute]:
+def window_attributes(
+    x: Shaped, geometry: Geometry, *, keeps_images: bool = False
+) -> dict[str, Attribute]:
     """The batch and the geometry, with three spatial axes."""
     batch = math.prod(geometry.batch(x.shape))
     if geometry.is_pointwise:  # All pixels are alike: make one long row.
-        row = (batch * math.prod(geometry.inputs),)
-        batch, geometry = 1, Geometry(inputs=row, outputs=row)
+        batch, joined = (batch, 1) if keeps_images else (1, batch)
+        row = (joined * math.prod(geometry.inputs),)
+        geometry = Geometry(inputs=row, outputs=row)
 
     def padded(sizes: Shape, neutral: int = 1) -> Shape:
         return (neutral,) * (_RANK - len(sizes)) + sizes

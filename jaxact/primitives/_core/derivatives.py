@@ -45,8 +45,8 @@ def along(
 
 
 def jvp_through(
-    composition: Callable[..., Array], primals: Sequence[Array], tangents: Tangents
-) -> tuple[Array, Array]:
+    composition: Callable[..., _Results], primals: Sequence[Array], tangents: Tangents
+) -> tuple[_Results, _Results]:
     """The JVP rule of a primitive that is differentiated as the composition that it stands for."""
     directions = moving(tangents)
     fn = along(composition, primals, list(directions))
@@ -54,7 +54,7 @@ def jvp_through(
 
 
 def transpose_through(
-    composition: Callable[..., Array], cotangent: Array, operands: Sequence[Any]
+    composition: Callable[..., _Results], cotangent: _Results, operands: Sequence[Any]
 ) -> Tangents:
     """The transposition rule of such a primitive."""
     unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]

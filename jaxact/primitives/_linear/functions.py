@@ -167,7 +167,7 @@ def conv(
         raise ShapeError(f"conv: padding_mode {padding_mode!r} has nothing to copy in x {x.shape}.")
     types = read_types("conv", [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision("conv", precision))
-    options = ProductOptions(layer, types, read_activation("conv", activation), channels_first)
+    options = ProductOptions(layer, types, read_activation("conv", activation))
     return programs.conv(x, kernel, Vectors(bias), options, mode)
 
 
@@ -247,5 +247,5 @@ def conv_transpose(
     shapes.check_bias(name, None if bias is None else bias.shape, layer.in_channels)
     types = read_types(name, [x, kernel, bias], preferred_element_type)
     layer = layer._replace(precision=read_conv_precision(name, precision))
-    options = ProductOptions(layer, types, read_activation(name, activation), channels_first)
+    options = ProductOptions(layer, types, read_activation(name, activation))
     return programs.conv_transpose(x, kernel, Vectors(bias), options)

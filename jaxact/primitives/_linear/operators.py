@@ -21,9 +21,8 @@ from jaxact.lowering._core.dispatch import Candidate, Formula
 from jaxact.lowering._linear import candidates, inline
 from jaxact.primitives._core import reduced
 from jaxact.primitives._core.derivatives import jvp_through, total, transpose_through
-from jaxact.primitives._core.operator import Operator, TransposeRule, define
+from jaxact.primitives._core.operator import Batched, Operator, TransposeRule, define
 from jaxact.primitives._core.vmaps import Linear, Tangents
-from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
 from jaxact.shapes import _linear as shapes
 from jaxact.shapes._core.axes import ShapeRule, all_axes
 from jaxact.shapes._core.dtypes import accumulator_type
@@ -84,12 +83,14 @@ def _in_turn(
     activation: Following | None = None,
 ) -> Array:
     """A product and then its epilogue, as primitives of their own. It is still rounded once."""
-    axis, affine = layer.channel_axis, operands[3:]
+    axis, affine = layer.channel_axis, operands[3:5]
     exact = not affine and activation is not None and activation.is_clamp
     y = product(*operands[:3], layer=layer, dtype=dtype if exact else accumulator_type(dtype))
     if affine:
         scale, shift = (_spread(vector, y, axis) for vector in affine)
         y = y * scale.astype(y.dtype) + shift.astype(y.dtype)
+    for residual in operands[5:]:
+        y = y + residual.astype(y.dtype)
     return (y if activation is None else activation(y)).astype(dtype)
 
 
@@ -100,7 +101,7 @@ class _Member(NamedTuple):
 
 
 def _define_product(
-    member: _Member, shape_rule: ShapeRule, transpose: TransposeRule, batched: Sequence[int]
+    member: _Member, shape_rule: ShapeRule, transpose: TransposeRule, batched: Batched
 ) -> Operator:
     def has_epilogue(operands: Sequence[object], params: Mapping[str, object]) -> bool:
         return len(operands) > 3 or "activation" in params
@@ -135,12 +136,13 @@ class Products:
     """The three primitives of one operator.
 
     The first two may add a bias. After that they may take a scale and a shift per channel and the
-    parameter `activation`, an epilogue that is differentiated apart from the product.
+    parameter `activation`, an epilogue that is differentiated apart from the product. That of
+    a convolution itself may add a residual too.
     """
 
     def __init__(self, forward: _Member, data_gradient: _Member, kernel_gradient: _Member) -> None:
         self.forward = _define_product(
-            forward, shapes.forward, self._forward_transpose, batched=(0,)
+            forward, shapes.forward, self._forward_transpose, batched=shapes.images
         )
         self.data_gradient = _define_product(
             data_gradient, shapes.data_gradient, self._data_gradient_transpose, batched=(0,)
@@ -209,30 +211,4 @@ conv = Products(
     _Member("conv", candidates.CONV, inline.conv),
     _Member("conv_transpose", candidates.CONV_DATA_GRADIENT, inline.conv_transpose),
     _Member("conv_kernel_grad", candidates.CONV_KERNEL_GRADIENT),
-)
-
-
-def _moved(product: Operator, images: int) -> Candidate:
-    """The channels-last `product` on moved data, which are its first `images` operands."""
-
-    def run(*operands: Array, layer: Layer, **params: object) -> Array:
-        rank = layer.geometry.rank
-        data = [to_channels_last(x, rank, channels_first=True) for x in operands[:images]]
-        layer = layer._replace(channels_first=False)
-        result = product.bind(*data, *operands[images:], layer=layer, **params)
-        return from_channels_last(result, rank, channels_first=images == 1)
-
-    return Candidate("decomposition", run, composite=True)
-
-
-# For channels-first data with one input and one output channel to a group.
-planar = Products(
-    _Member("planar_conv", [*candidates.PLANAR, _moved(conv.forward, 1)]),
-    _Member(
-        "planar_conv_transpose", [*candidates.PLANAR_DATA_GRADIENT, _moved(conv.data_gradient, 1)]
-    ),
-    _Member(
-        "planar_conv_kernel_grad",
-        [*candidates.PLANAR_KERNEL_GRADIENT, _moved(conv.kernel_gradient, 2)],
-    ),
 )

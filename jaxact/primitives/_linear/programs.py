@@ -1,7 +1,7 @@
 """Each layer as a jitted arrangement of the primitives, for checked arguments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,22 +20,27 @@ from jaxact.primitives._core.avals import weak_like
 from jaxact.primitives._core.operator import Operator
 from jaxact.primitives._core.programs import jitted
 from jaxact.primitives._core.reduced import accepts_reduced, replicated
-from jaxact.primitives._layout.functions import from_channels_last, to_channels_last
-from jaxact.primitives._linear import narrow, operators, padding as padding_modes
+from jaxact.primitives._linear import (
+    narrow,
+    operators,
+    padding as padding_modes,
+    separable as separable_operator,
+)
 from jaxact.primitives._linear.options import Types, is_narrow
 from jaxact.primitives._sparse import programs as sparse
 from jaxact.shapes._core import limits
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.precision import Precision
-from jaxact.shapes._linear import Layer, NarrowOperands
+from jaxact.shapes._linear import Layer, Link, NarrowOperands
 
 
 class Vectors(NamedTuple):
-    """Those of `(product + bias) * scale + shift`: none, only the bias, or all three."""
+    """Those of `(product + bias) * scale + shift + residual`: none, one, three or all four."""
 
     bias: Array | None = None
     scale: Array | None = None
     shift: Array | None = None
+    residual: Array | None = None  # Unlike the others, it has the result's shape.
 
 
 class ProductOptions(NamedTuple):
@@ -44,13 +49,21 @@ class ProductOptions(NamedTuple):
     layer: Layer
     types: Types
     activation: Following | None = None
-    channels_first: bool = False
 
     def noting_half_type(self) -> "ProductOptions":
         operands, result = self.types
         if operands != result or result not in (jnp.bfloat16, jnp.float16):
             return self
         return self._replace(layer=self.layer._replace(half_type=result))
+
+
+class Convolution(NamedTuple):
+    """One of the layers that `separable` takes."""
+
+    kernel: Array
+    vectors: Vectors
+    layer: Layer
+    activation: Following | None = None
 
 
 def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
@@ -62,7 +75,7 @@ def _program(name: str, *static: str) -> Callable[[Callable[..., Array]], Callab
 def _apply(
     product: Operator, x: Array, kernel: Array, vectors: Vectors, options: ProductOptions
 ) -> Array:
-    layer, types, activation, _ = options.noting_half_type()
+    layer, types, activation = options.noting_half_type()
     operands = [operand for operand in (x, kernel, *vectors) if operand is not None]
     promoted = [operand.astype(types.operands) for operand in operands]
     call = partial(product, *promoted, layer=layer, dtype=types.result)
@@ -99,7 +112,7 @@ def narrow_dense(
     operands: NarrowOperands, options: ProductOptions, transposed: bool = False
 ) -> Array:
     """Either of those, for a kernel that is not promoted."""
-    layer, types, activation, _ = options if operands.is_scaled else options.noting_half_type()
+    layer, types, activation = options if operands.is_scaled else options.noting_half_type()
     y = narrow.dense(
         *operands._replace(x=operands.x.astype(types.operands)).arrays(),
         given=operands.given(),
@@ -147,38 +160,17 @@ def sparse_dense(
     return weak_like(y, *values, bias) if y.dtype == types.operands else y
 
 
-def _is_planar(x: Array, options: ProductOptions) -> bool:
-    """Whether it is a channels-first depthwise convolution, whose data need not be moved."""
-    layer = options.layer
-    # Its kernels would not run on a shard of the channels or of the image.
-    image = _compat.partitions(jax.typeof(x))[layer.geometry.dimensions[0] :]
-    if not options.channels_first or any(image):
-        return False
-    return layer.is_depthwise and layer.out_channels == layer.groups and layer.geometry.rank < 3
-
-
 def _convolve(
-    transposed: bool, x: Array, kernel: Array, vectors: Vectors, options: ProductOptions
+    product: Operator, x: Array, kernel: Array, vectors: Vectors, options: ProductOptions
 ) -> Array:
-    layer, rank = options.layer, options.layer.geometry.rank
-    if options.channels_first:
-        kernel = kernel.transpose(*range(2, rank + 2), 1, 0)
+    layer = options.layer
     # Drops the taps that only ever meet padding.
     geometry = layer.geometry.trimmed()
     if geometry.window != layer.geometry.window:
-        kernel = replicated(kernel)[tuple(axis.useful_taps for axis in layer.geometry.axes)]
-
-    planar = _is_planar(x, options)
-    moved = options.channels_first and not planar
-    products = operators.planar if planar else operators.conv
-    y = _apply(
-        products.data_gradient if transposed else products.forward,
-        to_channels_last(x, rank, moved),
-        kernel,
-        vectors,
-        options._replace(layer=layer._replace(geometry=geometry, channels_first=planar)),
-    )
-    return from_channels_last(y, rank, moved)
+        taps = [axis.useful_taps for axis in layer.geometry.axes]
+        kernel = replicated(kernel)[(..., *taps) if layer.outputs_first else (*taps, ...)]
+    options = options._replace(layer=layer._replace(geometry=geometry))
+    return _apply(product, x, kernel, vectors, options)
 
 
 @_program("conv", "mode")
@@ -195,7 +187,7 @@ def conv(
     if mode != "constant" and 0 not in geometry.inputs:
         # The copies of a border entry have their gradients summed in float32.
         wide = widen(replicated(x))
-        if options.channels_first:
+        if layer.channels_first:
             x = weak_like(padding_modes.pad(wide[..., None], geometry, mode)[..., 0], x)
         else:
             x = weak_like(padding_modes.pad(wide, geometry, mode), x)
@@ -203,24 +195,34 @@ def conv(
             layer=layer._replace(geometry=geometry.without_padding(geometry.padded)),
             types=types._replace(operands=accumulator_type(types.operands)),
         )
-    return _convolve(False, x, kernel, vectors, options)
+    return _convolve(operators.conv.forward, x, kernel, vectors, options)
+
+
+def separable(x: Array, layers: Sequence[Convolution], *, sums: bool = False) -> list[Array]:
+    """A depthwise layer on float32 data, with any pointwise one before it and after it.
+
+    If none follows, it can also give the `sums` of each image's channels.
+    """
+    weights = [jax.tree.leaves((kernel, vectors)) for kernel, vectors, *_ in layers]
+    links = tuple(
+        Link(one.layer, one.activation, len(own)) for one, own in zip(layers, weights, strict=True)
+    )
+    return separable_operator.conv(x, *jax.tree.leaves(weights), links=links, sums=sums)
 
 
 @jitted("options")
 def conv_kernel_gradient(x: Array, dy: Array, options: ProductOptions) -> Array:
     """That of `conv`, for a kernel of the shape `layer.kernel_shape`."""
-    layer, planar = options.noting_half_type().layer, _is_planar(x, options)
-    geometry, moved = layer.geometry, options.channels_first and not planar
-    data = [
-        to_channels_last(a.astype(options.types.operands), geometry.rank, moved) for a in (x, dy)
-    ]
-    gradient = (operators.planar if planar else operators.conv).kernel_gradient(
-        *data,
-        layer=layer._replace(geometry=geometry.trimmed(), channels_first=planar),
-        dtype=options.types.result,
+    layer, types, _ = options.noting_half_type()
+    gradient = operators.conv.kernel_gradient(
+        x.astype(types.operands),
+        dy.astype(types.operands),
+        layer=layer._replace(geometry=layer.geometry.trimmed()),
+        dtype=types.result,
     )
-    unused = [(a.useful_taps.start, a.window - a.useful_taps.stop) for a in geometry.axes]
-    return jnp.pad(gradient, [*unused, (0, 0), (0, 0)])
+    unused = [(a.useful_taps.start, a.window - a.useful_taps.stop) for a in layer.geometry.axes]
+    channels = [(0, 0), (0, 0)]
+    return jnp.pad(gradient, channels + unused if layer.outputs_first else unused + channels)
 
 
 @_program("conv_transpose")
@@ -228,4 +230,4 @@ def conv_transpose(x: Array, kernel: Array, vectors: Vectors, options: ProductOp
     geometry = options.layer.geometry
     given = math.prod(geometry.outputs) + geometry.taps
     limits.check_growth("conv_transpose", geometry.trimmed(), given, "stride, dilation and padding")
-    return _convolve(True, x, kernel, vectors, options)
+    return _convolve(operators.conv.data_gradient, x, kernel, vectors, options)

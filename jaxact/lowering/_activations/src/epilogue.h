@@ -1,5 +1,5 @@
 // What a kernel does to its outputs before they leave the cache: a scale and a shift per channel,
-// and then an activation.
+// in some kernels a residual, and then an activation.
 #pragma once
 
 #include "elementwise.h"
@@ -34,12 +34,25 @@ struct Epilogue {
 
   // The same, for channels that count from `first`.
   Epilogue from(Index first) const {
-    return scale ? Epilogue{scale + first, shift + first, low, high, curve} : *this;
+    return scale ? Epilogue{scale + first, shift + first, at(first).residual, low, high, curve}
+                 : *this;
+  }
+
+  // The same, for outputs that count from element `first` of the result.
+  Epilogue at(Index first) const {
+    return {scale, shift, residual ? residual + first : nullptr, low, high, curve};
+  }
+
+  // All of it but the curve, for one output.
+  float of_one(float value, Index channel, Index element) const {
+    value = value * scale[channel] + shift[channel];
+    return clamp(splat<1>(residual ? value + residual[element] : value))[0];
   }
 
   explicit operator bool() const { return scale; }
 
   const float *scale = nullptr, *shift = nullptr;
+  const float* residual = nullptr;  // Laid out like the result.
   float low = -kInfinity, high = kInfinity;
   Loop* curve = nullptr;
 };
@@ -55,14 +68,18 @@ inline Epilogue read_activation(Attributes& attributes) {
   return epilogue;
 }
 
-// Reads the attributes of a kernel's epilogue. If it has one, that adds two operands.
+// Reads the attributes of a kernel's epilogue. If it has one, that adds two operands, and a third
+// with a residual.
 class EpiloguePlan {
  public:
-  EpiloguePlan(Attributes& attributes, Index channels, Plan& plan)
+  // Only a kernel that can add a residual gives its result's pixels.
+  EpiloguePlan(Attributes& attributes, Index channels, Plan& plan, Index pixels = 0)
       : present_(attributes.flag("epilogue")) {
     if (!present_) return;
     scale_ = plan.operand<float>(channels);
     shift_ = plan.operand<float>(channels);
+    has_residual_ = pixels > 0 && attributes.flag("residual");
+    if (has_residual_) residual_ = plan.operand<float>(product({pixels, channels}));
     constants_ = read_activation(attributes);
   }
 
@@ -74,12 +91,13 @@ class EpiloguePlan {
       epilogue.scale = task[scale_];
       epilogue.shift = task[shift_];
     }
+    if (has_residual_) epilogue.residual = task[residual_];
     return epilogue;
   }
 
  private:
-  bool present_;
-  Operand<float> scale_{}, shift_{};
+  bool present_, has_residual_ = false;
+  Operand<float> scale_{}, shift_{}, residual_{};
   Epilogue constants_;
 };
 

@@ -27,6 +27,27 @@ void transpose_tile(const Matrix m, Index top, Index left, Index down, Index rig
   transpose_matrix(from, height, width, m.columns, to, m.rows);
 }
 
+// With so few rows or columns, the compiler vectorises a plain loop along the other axis.
+constexpr int kFew = 4;
+
+template <int Few = kFew>
+void interleave(const Matrix m, Range part) {
+  if constexpr (Few > 1) {
+    if (std::min(m.rows, m.columns) < Few) return interleave<Few - 1>(m, part);
+  }
+  const float* __restrict from = m.from;
+  float* __restrict to = m.to;
+  if (m.rows == Few) {
+    for (Index i = part.start; i < part.stop; ++i) {
+      unroll<Few>([&](int j) JAXACT_INLINE { to[i * Few + j] = from[j * m.columns + i]; });
+    }
+  } else {
+    for (Index i = part.start; i < part.stop; ++i) {
+      unroll<Few>([&](int j) JAXACT_INLINE { to[j * m.rows + i] = from[i * Few + j]; });
+    }
+  }
+}
+
 void plan_transpose(Attributes& attributes, Plan& plan) {
   const Index batch = attributes.integer("batch");
   const Index rows = attributes.integer("rows"), columns = attributes.integer("columns");
@@ -35,14 +56,18 @@ void plan_transpose(Attributes& attributes, Plan& plan) {
   const auto y = plan.result<float>(elements);
   // A band spans the short axis, so that one side of it is contiguous.
   const bool tall = rows > columns;
-  const Index per_matrix = ceil_div(tall ? rows : columns, kTile), bands = batch * per_matrix;
+  const bool is_thin = std::min(rows, columns) <= kFew;
+  const Index length = std::max(rows, columns), width = is_thin ? kTile * kTile / kFew : kTile;
+  const Index per_matrix = ceil_div(length, width), bands = batch * per_matrix;
 
   plan.add_stage(costly_task_count(bands, elements), [=](const Task& task) {
     const Range own = task.share(bands);
     for (Index band = own.start; band < own.stop; ++band) {
-      const Index offset = band / per_matrix * rows * columns, start = band % per_matrix * kTile;
+      const Index offset = band / per_matrix * rows * columns, start = band % per_matrix * width;
       const Matrix m{task[x] + offset, task[y] + offset, rows, columns};
-      if (tall) {
+      if (is_thin) {
+        interleave(m, {start, std::min(length, start + width)});
+      } else if (tall) {
         for (Index left = 0; left < columns; left += kTile)
           transpose_tile(m, start, left, kTile, 0);
       } else {

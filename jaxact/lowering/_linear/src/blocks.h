@@ -2,6 +2,7 @@
 #pragma once
 
 #include "_native/src/windows.h"
+#include "layouts.h"
 #include "panels.h"
 
 namespace jaxact::linear {
@@ -17,7 +18,16 @@ struct Layer {
         dst_channels(product({groups, out})),
         depth(product({windows.taps, in})),
         weights(product({depth, dst_channels})),
-        panels(make_panels(groups, out)) {}
+        panels(make_panels(groups, out)),
+        transposed(transposed),
+        paired(paired),
+        outputs_first(attributes.flag("outputs_first")),
+        src(attributes.flag("reads_channels_first"), src_channels,
+            windows.src_pixels / windows.batch),
+        dst(attributes.flag("writes_channels_first"), dst_channels,
+            windows.dst_pixels / windows.batch) {
+    require(!paired || !(outputs_first || src.channels_first), "pairs must be channels-last");
+  }
 
   Index src_elements() const { return product({windows.src_pixels, src_channels}); }
   Index dst_elements() const { return product({windows.dst_pixels, dst_channels}); }
@@ -34,6 +44,9 @@ struct Layer {
   Index depth;  // The number of terms in one output.
   Index weights;
   std::vector<Panel> panels;
+  bool transposed, paired;
+  bool outputs_first;  // Whether the kernel is [output][input][tap], and not [tap][input][output].
+  Layout src, dst;
 
  private:
   static Index words(Index channels, bool paired) {
@@ -48,6 +61,9 @@ inline Operand<float> word_operand(Index words, bool bfloat16, Plan& plan) {
                   : plan.operand<float>(words);
 }
 
+// Whole tiles that fill whole cache lines of a channels-first image.
+inline constexpr Index kPlanePixels = std::lcm(kRows, kLineFloats);
+
 // Output pixels that meet the same taps, from any images of the batch.
 struct Block {
   // Whole tiles, and few enough that the two tables stay in the L1 cache beside a panel.
@@ -60,6 +76,7 @@ struct Block {
   Prefetcher successor(const Layer& layer, const float* src, const float* dst, Index tiles) const {
     Prefetcher ahead;
     if (pixels < 2 * kRows || taps.empty()) return ahead;
+    if (layer.src.channels_first || layer.dst.channels_first) return ahead;
     const Index src_span = sources[pixels - 1] - sources[0];
     const Index dst_span = targets[pixels - 1] - targets[0];
     // Pixels that lie far apart are on the border, and too few to matter.
@@ -71,6 +88,18 @@ struct Block {
     return ahead;
   }
 
+  // The same for channels-first inputs, as far as they are in one image.
+  Stream next_planes(const Layer& layer, const float* src) const {
+    const Layout& planes = layer.src;
+    const Windows& g = layer.windows;
+    const Index last = sources[pixels - 1] + (taps.empty() ? 0 : taps.back().pixel);
+    const Index count = std::min(pixels * g.w.src_step * g.h.src_step, planes.image_pixels);
+    const Index within = last % planes.image_step + 1, left = planes.image_pixels - within;
+    if (2 * left < count)
+      return planes.stream(src + last + 1 - within + planes.image_step, count, layer.in);
+    return planes.stream(src + last + 1, std::min(count, left), layer.in);
+  }
+
   Index pixels;
   Index sources[kMostPixels], targets[kMostPixels];  // In elements.
   List<Tap> taps;
@@ -80,7 +109,9 @@ struct Block {
 class Blocks {
  public:
   // `most_pixels` is a multiple of kRows. The layer must outlive this.
-  Blocks(const Layer& layer, Index most_pixels) : layer_(layer) {
+  Blocks(const Layer& layer, Index most_pixels)
+      : layer_(layer),
+        unit_(layer.dst.channels_first && most_pixels % kPlanePixels == 0 ? kPlanePixels : kRows) {
     auto runs_along = [](const Axis& axis) {
       std::vector<Run> runs;
       axis.list_runs({0, axis.dst_size}, runs);
@@ -111,22 +142,24 @@ class Blocks {
     g.list_taps(box, block.taps);
     // A box is split evenly, in whole tiles.
     const Index total = pixels_in(box), parts = starts_[b + 1] - starts_[b];
-    const Range tiles = split_range(ceil_div(total, kRows), parts, i - starts_[b]);
-    const Index first = std::min(total, tiles.start * kRows);
-    block.pixels = std::min(total, tiles.stop * kRows) - first;
+    const Range units = split_range(ceil_div(total, unit_), parts, i - starts_[b]);
+    const Index first = std::min(total, units.start * unit_);
+    block.pixels = std::min(total, units.stop * unit_) - first;
 
     Position at(box, first);
-    const Index src_pitch = block.taps.empty() ? 0 : layer_.src_channels;
-    const Index dst_pitch = layer_.dst_channels, src_step = g.w.src_step, dst_step = g.w.dst_step;
+    const Layout &from = layer_.src, &to = layer_.dst;
+    const Index src_step = g.w.src_step, dst_step = g.w.dst_step;
     for (Index p = 0; p < block.pixels; at.next_row(box)) {
-      Index src = g.src_pixel(at.n, box.z.src + at.z * g.d.src_step,
-                              box.y.src + at.y * g.h.src_step, box.x.src + at.x * src_step);
-      Index dst = g.dst_pixel(at.n, box.z.dst + at.z * g.d.dst_step,
-                              box.y.dst + at.y * g.h.dst_step, box.x.dst + at.x * dst_step);
+      Index src = g.src_pixel(0, box.z.src + at.z * g.d.src_step, box.y.src + at.y * g.h.src_step,
+                              box.x.src + at.x * src_step);
+      Index dst = g.dst_pixel(0, box.z.dst + at.z * g.d.dst_step, box.y.dst + at.y * g.h.dst_step,
+                              box.x.dst + at.x * dst_step);
+      const Index src_image = at.n * from.image_step, dst_image = at.n * to.image_step;
+      const Index src_pitch = block.taps.empty() ? 0 : from.pixel_step, dst_pitch = to.pixel_step;
       const Index stop = std::min(block.pixels, p + box.x.count - at.x);
       for (; p < stop; ++p, src += src_step, dst += dst_step) {
-        block.sources[p] = src * src_pitch;
-        block.targets[p] = dst * dst_pitch;
+        block.sources[p] = src_image + src * src_pitch;
+        block.targets[p] = dst_image + dst * dst_pitch;
       }
     }
   }
@@ -167,6 +200,7 @@ class Blocks {
   }
 
   const Layer& layer_;
+  const Index unit_;
   std::vector<Box> boxes_;
   std::vector<Index> starts_{0};  // Each box's first block.
 };

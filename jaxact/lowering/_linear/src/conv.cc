@@ -1,74 +1,12 @@
 // Dense and grouped convolution and its transpose, as an implicit matrix product.
 
 #include <memory>
+#include <optional>
 
-#include "blocks.h"
+#include "conv_packers.h"
 
 namespace jaxact::linear {
 namespace {
-
-// A packed panel is [tap][input channel][column]. The kernel has the layout of the forward pass.
-
-void pack_forward(const Layer& l, bool paired, const float* kernel, const Panel& panel, float* to) {
-  constexpr Index kRowsAhead = 24;  // The rows lie too far apart for the hardware to follow.
-  const Index pitch = l.dst_channels;
-  if (paired) {
-    const Bf16* from = reinterpret_cast<const Bf16*>(kernel) + panel.column;
-    for (Index row = 0; row < l.depth; ++row, from += 2 * pitch, to += panel.width()) {
-      for (Index c = 0; c <= panel.columns; c += 2 * kLineFloats) {
-        prefetch_to_l2(from + kRowsAhead * pitch + c);
-        prefetch_to_l2(from + (kRowsAhead + 1) * pitch + c);
-      }
-      store(to + panel.width() - kLanes, Lanes{});
-      pair_up(from, from + pitch, panel.columns, to);
-    }
-    return;
-  }
-  const float* from = kernel + panel.column;
-  for (Index row = 0; row < l.depth; ++row, from += pitch, to += panel.width()) {
-    for (Index c = 0; c <= panel.columns; c += kLineFloats) {
-      prefetch_to_l2(from + kRowsAhead * pitch + c);
-    }
-    pack_row(from, panel, to);
-  }
-}
-
-void pack_transposed(const Layer& l, const float* kernel, const Panel& panel, float* to) {
-  const Index width = panel.width(), pitch = l.src_channels;
-  for (Index tap = 0; tap < l.windows.taps; ++tap, to += l.in * width) {
-    const float* from = kernel + (tap * l.out + panel.column % l.out) * pitch + panel.group * l.in;
-    if (panel.columns < width) std::fill_n(to, l.in * width, 0.f);
-    // A few rows of the source at a time, so that it is read in order.
-    for_each_tile<16, 4, 1>(panel.columns, [&](auto rows, Index c) {
-      transpose_matrix(from + c * pitch, rows, l.in, pitch, to + c, width);
-    });
-  }
-}
-
-// Packs a narrow panel as [tap][vector of input channels][column][lane]. A tap's last vector
-// ends with its channels, and has zeros where it overlaps the one before.
-void pack_narrow(const Layer& l, bool transposed, bool paired, const float* kernel,
-                 const Panel& panel, float* to) {
-  for (Index tap = 0; tap < l.windows.taps; ++tap) {
-    for (Index first = 0; first < l.in; first += kLanes) {
-      for (Index c = 0; c < l.out; ++c) {
-        const Index start = std::min(first, l.in - kLanes);
-        to = std::fill_n(to, first - start, 0.f);
-        for (Index i = first; i < start + kLanes; ++i, ++to) {
-          const Index row = (tap * l.in + i) * l.dst_channels, column = panel.column + c;
-          if (transposed) {
-            *to = kernel[(tap * l.out + c) * l.src_channels + panel.group * l.in + i];
-          } else if (paired) {
-            const Bf16* from = reinterpret_cast<const Bf16*>(kernel) + 2 * row + column;
-            pair_up(from, from + l.dst_channels, 1, to);
-          } else {
-            *to = kernel[row + column];
-          }
-        }
-      }
-    }
-  }
-}
 
 // A long sum is taken in passes of this many terms, which bounds the growth of its rounding error.
 constexpr Index kPassTerms = 576;
@@ -78,18 +16,19 @@ struct TermLists {
   // Lists the terms, `step` input channels each. Taps that are adjacent in x make one run.
   void fill(const Layer& l, const List<Tap>& taps, Index step) {
     const Index whole = l.in / step, per_tap = ceil_div(l.in, step);
+    const Index distance = step * l.src.channel_step;
     terms.clear();
     passes.clear();
     passes.push_back(0);
     Index room = kPassTerms;
     for (const Tap& tap : taps) {
-      const Index offset = tap.pixel * l.src_channels, first = tap.number * per_tap;
+      const Index offset = tap.pixel * l.src.pixel_step, first = tap.number * per_tap;
       for (Index i = 0; i < whole;) {
         if (room == 0) {
           passes.push_back(terms.size());
           room = kPassTerms;
         }
-        const Terms run{offset + i * step, step, first + i, std::min(room, whole - i)};
+        const Terms run{offset + i * distance, distance, first + i, std::min(room, whole - i)};
         if (room == kPassTerms || !terms.back().extend(run)) terms.push_back(run);
         room -= run.count;
         i += run.count;
@@ -107,7 +46,7 @@ struct TermLists {
 
 // A block's inputs stay in the L2 cache while the panels pass over them. If the kernel does not fit
 // beside them, it is better read as seldom as possible.
-Index pixels_per_block(const Layer& layer) {
+Index cached_pixels(const Layer& layer) {
   constexpr Index kCachedWeights = kL2Floats / 2, kCachedInputs = kL2Floats / 4;
   // Fewer tiles would not repay listing a block's terms, and more gain nothing.
   constexpr Index kLeastTiles = 8, kMostTiles = 32;
@@ -121,8 +60,13 @@ Index pixels_per_block(const Layer& layer) {
   return layer.weights > kCachedWeights ? Block::kMostPixels : tiles * kRows;
 }
 
+Index pixels_per_block(const Layer& layer) {
+  return round_up(cached_pixels(layer), layer.dst.channels_first ? kPlanePixels : kRows);
+}
+
 // Each output of a narrow product has to add up its lanes, which a short sum does not repay.
 bool is_narrow(const Layer& layer) {
+  if (layer.src.channels_first || layer.outputs_first) return false;
   if (layer.out > kFewColumns || layer.in < kLanes) return false;
   return layer.in % kLanes == 0 || layer.depth >= kLanes * layer.out;
 }
@@ -133,32 +77,39 @@ class Convolution {
       : layer(attributes, transposed, paired),
         panels(layer.panels.size()),
         blocks_(layer, pixels_per_block(layer)),
-        transposed_(transposed),
-        paired_(paired),
         narrow_(is_narrow(layer)),
         x_(word_operand(layer.src_elements(), paired, plan)),
         kernel_(word_operand(layer.weights, paired, plan)),
         bias_(plan.operand<float>(layer.dst_channels)),
-        epilogues_(attributes, layer.dst_channels, plan),
+        epilogues_(attributes, layer.dst_channels, plan, layer.windows.dst_pixels),
         y_(plan.result<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
         terms_(plan.worker_scratch<Terms>(2 * layer.windows.taps + layer.depth / kPassTerms)),
-        passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)) {}
+        passes_(plan.worker_scratch<Index>(ceil_div(layer.depth, kPassTerms) + 1)),
+        rows_(plan.worker_scratch<float>(
+            layer.dst.channels_first ? 2 * Block::kMostPixels * kMostColumns : 0)) {}
 
   void pack(const Task& task, Index i, float* to) const {
-    const Panel& panel = layer.panels[i];
-    if (narrow_) return pack_narrow(layer, transposed_, paired_, task[kernel_], panel, to);
-    if (transposed_) return pack_transposed(layer, task[kernel_], panel, to);
-    pack_forward(layer, paired_, task[kernel_], panel, to);
+    (narrow_ ? pack_narrow_panel : pack_panel)(layer, task[kernel_], layer.panels[i], to);
+  }
+
+  // Fetches what `pack` will read, if that is one patch which fits in the cache beside a panel.
+  std::optional<Stream> stream_of(const Task& task, Index i) const {
+    const Layer& l = layer;
+    if (l.transposed || l.paired || l.depth * kColumns > kL2Floats / 2) return std::nullopt;
+    const Stored kernel{reinterpret_cast<const char*>(task[kernel_]), Type::kF32,
+                        l.outputs_first ? l.depth : l.dst_channels, l.outputs_first};
+    const Panel& panel = l.panels[i];
+    return Stream(kernel, {{panel.column, panel.column + panel.columns}, {0, l.depth}});
   }
 
   // Computes some panels, packed one after another, for one of `shares` shares of the pixels.
-  void compute(const Task& task, Index shares, Index share, Range part, const float* packed) const {
+  void compute(const Task& task, Index shares, Index share, Range part, const float* packed,
+               Stream* next_panel = nullptr) const {
     const Layer& l = layer;
     Block block(task.empty_list(taps_));
     TermLists lists{task.empty_list(terms_), task.empty_list(passes_)};
     const Epilogue epilogue = epilogues_(task);
-    const Tile& tile = tile_for_words(paired_);
     const Range blocks = blocks_.share(shares, share);
     for (Index i = blocks.start; i < blocks.stop; ++i) {
       blocks_.get(i, block);
@@ -166,31 +117,34 @@ class Convolution {
       if (part.size() == panels && l.depth <= kPassTerms) {
         ahead = block.successor(l, task[x_], task[y_], panels * ceil_div(block.pixels, kRows));
       }
-      if (transposed_) std::reverse(block.taps.begin(), block.taps.end());
+      if (l.transposed) std::reverse(block.taps.begin(), block.taps.end());
       lists.fill(l, block.taps, narrow_ ? kLanes : 1);
+      std::optional<Stream> next_planes;
+      if (l.src.channels_first && !next_panel && l.groups == 1)
+        next_planes = block.next_planes(l, task[x_]);
       for (Index j = part.start; j < part.stop; ++j) {
         const Panel& panel = l.panels[j];
-        for (Index pass = 0; pass + 1 < lists.passes.size(); ++pass) {
-          const Product product{
-              .a = task[x_] + panel.group * l.in,
-              .sources = {.table = block.sources},
-              .terms = lists.terms.begin() + lists.passes[pass],
-              .terms_end = lists.terms.begin() + lists.passes[pass + 1],
-              .panel = packed + (panel.start - l.panels[part.start].start) * l.depth,
-              .panel_pitch = panel.width(),
-              .rows = block.pixels,
-              .columns = panel.columns,
-              .bias = pass == 0 ? task[bias_] + panel.column : nullptr,
-              .c = task[y_] + panel.column,
-              .targets = {.table = block.targets},
-              .next_rows = &ahead,
-              .epilogue =
-                  pass + 2 == lists.passes.size() ? epilogue.from(panel.column) : Epilogue{},
-          };
-          (narrow_ ? tile.multiply_few_columns : tile.multiply)(product);
+        const Product product{
+            .a = task[x_] + panel.group * l.in * l.src.channel_step,
+            .sources = {.table = block.sources},
+            .panel = packed + (panel.start - l.panels[part.start].start) * l.depth,
+            .panel_pitch = panel.width(),
+            .rows = block.pixels,
+            .columns = panel.columns,
+            .bias = task[bias_] + panel.column,
+            .c = task[y_] + panel.column,
+            .targets = {.table = block.targets},
+            .next_rows = &ahead,
+            .next_panels = next_planes ? &*next_planes : next_panel,
+            .epilogue = epilogue.from(panel.column),
+        };
+        if (l.dst.channels_first) {
+          multiply_and_move(task, product, lists, panel.column, epilogue.residual);
+        } else {
+          multiply(product, lists);
         }
       }
-      if (epilogue.curve) finish(epilogue, block, part, task[y_]);
+      if (epilogue.curve && !l.dst.channels_first) finish(epilogue, block, part, task[y_]);
     }
   }
 
@@ -198,38 +152,88 @@ class Convolution {
   const Index panels;
 
  private:
+  // Takes the sums in their passes.
+  void multiply(Product product, const TermLists& lists) const {
+    const Tile& tile = tile_for_words(layer.paired);
+    const Epilogue epilogue = std::exchange(product.epilogue, {});
+    for (Index pass = 0; pass + 1 < lists.passes.size(); ++pass, product.bias = nullptr) {
+      product.terms = lists.terms.begin() + lists.passes[pass];
+      product.terms_end = lists.terms.begin() + lists.passes[pass + 1];
+      if (pass + 2 == lists.passes.size()) product.epilogue = epilogue;
+      (narrow_ ? tile.multiply_few_columns : tile.multiply)(product);
+    }
+  }
+
+  // The same for channels-first outputs, which pass through rows in the cache. So does a residual.
+  // After a short sum that is much of the work, so it takes only as many as the L1 cache holds.
+  void multiply_and_move(const Task& task, const Product& whole, const TermLists& lists,
+                         Index column, const float* residual) const {
+    const Layout& dst = layer.dst;
+    const Index pitch = whole.panel_pitch, columns = whole.columns;
+    const Index most = layer.depth <= kPassTerms ? kPlanePixels : whole.rows;
+    float *y = task[y_] + column * dst.channel_step, *rows = task[rows_],
+          *added = rows + most * pitch;
+    if (residual) residual += column * dst.channel_step;
+    for (Index first = 0; first < whole.rows; first += most) {
+      const Index* targets = whole.targets.table + first;
+      Product part = whole;
+      part.sources.table += first;
+      part.rows = std::min(most, whole.rows - first);
+      part.c = rows;
+      part.targets = {pitch};
+      Stream outputs = dst.stream(y + targets[0], part.rows, columns), next_added = outputs;
+      outputs.then = std::exchange(part.next_panels, &outputs);
+      if (residual) {
+        for_each_run(targets, part.rows, 1, [&](Index p, Index count) {
+          dst.to_rows(residual + targets[p], count, columns, added + p * pitch, pitch);
+        });
+        part.epilogue.residual = added;
+        const Index next = first + most < whole.rows
+                               ? targets[most]
+                               : whole.targets[0] + columns * dst.channel_step;
+        next_added = dst.stream(residual + next, part.rows, columns);
+        next_added.then = std::exchange(outputs.then, &next_added);
+      }
+      multiply(part, lists);
+      part.epilogue.finish(rows, part.rows * pitch);
+      for_each_run(targets, part.rows, 1, [&](Index p, Index count) {
+        dst.from_rows(rows + p * pitch, pitch, count, columns, y + targets[p]);
+      });
+    }
+  }
+
   // Takes the outputs that are adjacent in one go.
   void finish(const Epilogue& epilogue, const Block& block, Range part, float* y) const {
     const Panel &first = layer.panels[part.start], &last = layer.panels[part.stop - 1];
     const Index columns = last.column + last.columns - first.column;
-    for (Index start = 0, stop = 1; start < block.pixels; start = stop++) {
-      while (stop < block.pixels && block.targets[stop] == block.targets[stop - 1] + columns)
-        ++stop;
-      epilogue.finish(y + block.targets[start] + first.column, (stop - start) * columns);
-    }
+    for_each_run(block.targets, block.pixels, columns, [&](Index p, Index count) {
+      epilogue.finish(y + block.targets[p] + first.column, count * columns);
+    });
   }
 
   const Blocks blocks_;
-  const bool transposed_, paired_, narrow_;
+  const bool narrow_;
   const Operand<float> x_, kernel_, bias_;
   const EpiloguePlan epilogues_;
   const Result<float> y_;
   const WorkerScratch<Tap> taps_;
   const WorkerScratch<Terms> terms_;
   const WorkerScratch<Index> passes_;
+  const WorkerScratch<float> rows_;
 };
 
 using SharedConvolution = std::shared_ptr<const Convolution>;
 
 // With few pixels, packing the kernel is much of the work. Each panel is used as soon as it is
-// packed, and never leaves the cache.
+// packed, and never leaves the cache. Meanwhile the next is fetched.
 void pack_while_computing(SharedConvolution conv, Index tasks, WorkerScratch<float> packed,
                           Plan& plan) {
-  plan.add_stage(std::min(conv->panels, tasks), [=](const Task& task) {
+  plan.add_stage(std::min({conv->panels, tasks, 2 * plan.threads}), [=](const Task& task) {
     const Range panels = task.share(conv->panels);
     for (Index i = panels.start; i < panels.stop; ++i) {
       conv->pack(task, i, task[packed]);
-      conv->compute(task, 1, 0, {i, i + 1}, task[packed]);
+      auto next = i + 1 < panels.stop ? conv->stream_of(task, i + 1) : std::nullopt;
+      conv->compute(task, 1, 0, {i, i + 1}, task[packed], next ? &*next : nullptr);
     }
   });
 }

@@ -33,7 +33,8 @@ struct RowLists {
     for (const Tap& tap : block.taps) {
       const Index start = tap.number * layer.in, stop = std::min(patch.rows.stop, start + layer.in);
       for (Index row = std::max(patch.rows.start, start); row < stop; ++row) {
-        sources.push_back(tap.pixel * layer.src_channels + row - start);
+        sources.push_back(tap.pixel * layer.src.pixel_step +
+                          (row - start) * layer.src.channel_step);
         targets.push_back(row * layer.dst_channels);
       }
     }
@@ -45,6 +46,7 @@ struct RowLists {
 // The pixels of a wide x are so far apart that they crowd into a few sets of the cache.
 bool crowds_the_cache(const Layer& layer) {
   constexpr Index kWideChannels = 256;
+  if (layer.src.channels_first) return false;
   return layer.in >= kSliceRows ||
          (layer.in % kLineFloats == 0 && layer.src_channels >= kWideChannels);
 }
@@ -138,6 +140,8 @@ class KernelGradient {
                                            ? (Block::kMostPixels + 1) * kSliceLines * kLineFloats
                                            : 0)) {
     require(!kPaired || layer.in % kLineFloats == 0, "bfloat16 channels must fill whole lines");
+    require(!kPaired || !(layer.src.channels_first || layer.dst.channels_first),
+            "pairs must be channels-last");
   }
 
   // The number of parts into which the patches are grouped.
@@ -229,21 +233,34 @@ class KernelGradient {
     for (Index c = 0; c < kColumns; c += kLineFloats) prefetch_to_l2(current + 2 * kColumns + c);
   }
 
+  void pack_dy(const T* data, const Block& block, const Panel& panel, float* to) const {
+    const Index width = panel.width();
+    if constexpr (!kPaired) {
+      if (layer.dst.channels_first) {
+        if (panel.columns < width) std::fill_n(to, block.pixels * width, 0.f);
+        data += panel.column * layer.dst.channel_step;
+        return for_each_run(block.targets, block.pixels, 1, [&](Index p, Index count) {
+          layer.dst.to_rows(data + block.targets[p], count, panel.columns, to + p * width, width);
+        });
+      }
+    }
+    for (Index term = 0, count = term_count<T>(block); term < count; ++term, to += width) {
+      if (prefetches_dy_) prefetch_panel(data + block.targets[term] + panel.column);
+      store(to + width - kLanes, Lanes{});
+      pack_term(data + panel.column, block.targets, block.pixels, term, panel.columns, to);
+    }
+  }
+
   void add_block(const Task& task, const Block& block, const List<Terms>& terms,
                  const Rectangle& patch, RowLists& rows, bool overwrites, Prefetcher& ahead,
                  float* sums) const {
-    const T* inputs = task[x] + layer.panels[patch.panels.start].group * layer.in;
-    const Index count = term_count<T>(block);
+    const T* inputs =
+        task[x] + layer.panels[patch.panels.start].group * layer.in * layer.src.channel_step;
     if (packs_x_) pack_x(inputs, block, rows.sources, task[packed_x_]);
     alignas(kCacheLineBytes) float packed_dy[kPixels * kColumns];
     for (Index j = patch.panels.start; j < patch.panels.stop; ++j) {
       const Panel& panel = layer.panels[j];
-      for (Index term = 0; term < count; ++term) {
-        float* row = packed_dy + term * panel.width();
-        if (prefetches_dy_) prefetch_panel(task[dy] + block.targets[term] + panel.column);
-        store(row + panel.width() - kLanes, Lanes{});
-        pack_term(task[dy] + panel.column, block.targets, block.pixels, term, panel.columns, row);
-      }
+      pack_dy(task[dy], block, panel, packed_dy);
       tile_for_words(kPaired).multiply({
           .a = packs_x_ ? task[packed_x_] : reinterpret_cast<const float*>(inputs),
           .sources = {.table = rows.sources.begin()},
@@ -271,18 +288,49 @@ class KernelGradient {
   const WorkerScratch<float> packed_x_;
 };
 
+// Writes some input channels of a gradient of [tap][input][output] as [output][input][tap].
+void put_outputs_first(const Layer& l, const float* from, Range channels, float* to) {
+  constexpr Index kSide = 64;
+  alignas(kCacheLineBytes) float rows[kSide * kSide];
+  const Index taps = l.windows.taps, stop = channels.stop * taps;
+  for (Index first = channels.start * taps; first < stop; first += kSide) {
+    const Index count = std::min(kSide, stop - first);
+    for (Index c = 0; c < l.dst_channels; c += kSide) {
+      const Index columns = std::min(kSide, l.dst_channels - c);
+      for (Index i = 0, channel = first / taps, tap = first % taps; i < count; ++i) {
+        const float* row = from + (tap * l.in + channel) * l.dst_channels + c;
+        for (Index j = 0; j < kSide; j += kLineFloats) prefetch_to_l2(row + kSide + j);
+        copy_columns(row, columns, rows + i * kSide);
+        if (++tap == taps) tap = 0, ++channel;
+      }
+      transpose_matrix(rows, count, columns, kSide, to + c * l.depth + first, l.depth);
+    }
+  }
+}
+
 template <class T>
 KernelGradientBuffers plan_sums(Attributes& attributes, Plan& plan) {
   const auto gradient = std::make_shared<const KernelGradient<T>>(attributes, plan);
   const Index weights = gradient->layer.weights, shares = gradient->shares;
   const auto result = plan.result<float>(weights);
-  const SharedSums sums(result, weights,
-                        share_count(gradient->layer, kLeastPixels, gradient->tasks), plan);
+  const Layer& layer = gradient->layer;
+  const SharedSums sums(layer.outputs_first ? std::nullopt : std::optional(result), weights,
+                        share_count(layer, kLeastPixels, gradient->tasks), plan);
   plan.add_stage(shares * gradient->parts(), [=](const Task& task) {
     const Index share = task.index % shares;
     gradient->accumulate(task, share, task.index / shares, sums.of(task, share));
   });
   sums.add_up(shares, plan);
+  if (layer.outputs_first) {
+    const Index lines = ceil_div(layer.in, kLineFloats);
+    plan.add_stage(task_count(lines, weights), [=](const Task& task) {
+      const Layer& l = gradient->layer;
+      const Range own = task.share(lines);
+      put_outputs_first(l, sums.of(task, 0),
+                        {own.start * kLineFloats, std::min(l.in, own.stop * kLineFloats)},
+                        task[result]);
+    });
+  }
   // Rounding the parts up can almost double the tasks.
   plan.most_workers = std::max(2 * gradient->tasks - 1, plan.threads);
   return {{gradient->x.index}, {gradient->dy.index}, result};

@@ -1,6 +1,8 @@
 // What the direct and Winograd's form of the gradient by the kernel have in common.
 #pragma once
 
+#include <optional>
+
 #include "_native/src/sums.h"
 
 namespace jaxact::linear {
@@ -12,16 +14,18 @@ struct KernelGradientBuffers {
 
 KernelGradientBuffers plan_direct_kernel_gradient(Attributes& attributes, Plan& plan);
 
-// A result that is summed in shares. The first sums into the result, and the others into copies.
+// An array that is summed in shares, and then added up in the first. That is the result, if one is
+// given. The others are in scratch space.
 class SharedSums {
  public:
-  SharedSums(Result<float> result, Index count, Index most_shares, Plan& plan)
+  SharedSums(std::optional<Result<float>> result, Index count, Index most_shares, Plan& plan)
       : result_(result),
         count_(count),
-        copies_(plan.shared_scratch<float>(product({most_shares - 1, count}))) {}
+        copies_(plan.shared_scratch<float>(product({most_shares - result.has_value(), count}))) {}
 
   float* of(const Task& task, Index share) const {
-    return share == 0 ? task[result_] : task[copies_] + (share - 1) * count_;
+    if (!result_) return task[copies_] + share * count_;
+    return share == 0 ? task[*result_] : task[copies_] + (share - 1) * count_;
   }
 
   void add_up(Index shares, Plan& plan) const {
@@ -34,13 +38,13 @@ class SharedSums {
         for (Index share = 0; share < shares; ++share) {
           total += Doubles<N>::from(load<N>(of(task, share) + own.start + i));
         }
-        store(task[result_] + own.start + i, total.rounded());
+        store(of(task, 0) + own.start + i, total.rounded());
       });
     });
   }
 
  private:
-  Result<float> result_;
+  std::optional<Result<float>> result_;
   Index count_;
   SharedScratch<float> copies_;
 };

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "_native/src/windows.h"
 #include "panels.h"
@@ -19,9 +20,11 @@ inline constexpr int kPoints = 16;
 // stay in the L2 cache, and one point's panel in the L1 cache.
 inline constexpr Index kTiles = 8 * kRows, kChannels = 64;
 static_assert(kChannels % kColumns == 0);
+// A step may take a few more, to finish the batch or a row of a channels-first image.
+inline constexpr Index kMostTiles = 64;
 
 // The distances between two points. The further line spreads them over the cache's sets.
-inline constexpr Index kTilePoint = kTiles * kChannels + kLineFloats;
+inline constexpr Index kTilePoint = kMostTiles * kChannels + kLineFloats;
 inline constexpr Index kKernelPoint = kChannels * kChannels + kLineFloats;
 
 template <int N>
@@ -84,98 +87,17 @@ struct Packing {
   Index rows, width;
 };
 
-// The output pixels from (y, x) on, in image n.
-struct Corner {
-  Index n, y, x;
+// What a later step reads or writes: some `parts` of so many rows, each `step` after the one
+// before. One point's product fetches one part.
+struct Fetch {
+  Stream stream(Index part) const {
+    const Stored matrix{reinterpret_cast<const char*>(data + part * step), Type::kF32, pitch, true};
+    return Stream(matrix, {{0, rows}, {0, length}}, 1, kStreamBytes, kStreamBytes);
+  }
+
+  const float* data;
+  Index parts, step, rows, length, pitch;
 };
-
-// A 3×3 convolution with stride 1. The transpose of one is another, with its kernel flipped.
-struct Layer {
-  Layer(Attributes& attributes, bool transposed) : Layer(Geometry(attributes), transposed) {
-    require(attributes.integer("groups") == 1, "Winograd's form takes no groups");
-    in = attributes.integer("read_per_group");
-    out = attributes.integer("written_per_group");
-  }
-
-  Index src_elements() const { return product({batch, src_height, src_width, in}); }
-  Index dst_elements() const { return product({batch, height, width, out}); }
-  Index weights() const { return product({9, in, out}); }
-
-  Corner corner(Index tile) const {
-    return {tile / (down * across), tile / across % down * 2, tile % across * 2};
-  }
-  void advance(Corner& at) const {
-    if ((at.x += 2) < width) return;
-    at.x = 0;
-    if ((at.y += 2) < height) return;
-    at = {at.n + 1, 0, 0};
-  }
-
-  // Where tap (dy, dx) of an output reads, or -1 in the padding.
-  JAXACT_INLINE Index source(Corner at, Index dy, Index dx) const {
-    const Index y = at.y + dy - top, x = at.x + dx - left;
-    if (y < 0 || y >= src_height || x < 0 || x >= src_width) return -1;
-    return ((at.n * src_height + y) * src_width + x) * in;
-  }
-  // Where a tile's output `i` is, or -1 past the image's edge.
-  JAXACT_INLINE Index target(Corner at, int i) const {
-    const Index y = at.y + i / 2, x = at.x + i % 2;
-    return y < height && x < width ? ((at.n * height + y) * width + x) * out : -1;
-  }
-
-  // Block `i` of the tiles, which are split evenly in whole register tiles.
-  Range block(Index i) const {
-    const Range own = split_range(ceil_div(tiles, kRows), blocks, i);
-    return {own.start * kRows, std::min(own.stop * kRows, tiles)};
-  }
-
-  // Writes the points of some tiles' inputs as [point][tile][channel].
-  template <Line<4> along(Line<4>) = input_points>
-  void transform_inputs(const float* x, Range block, Range channels, float* points) const {
-    Corner at = corner(block.start);
-    for (Index t = 0; t < block.size(); ++t, advance(at), points += kChannels) {
-      const float* pixels[kPoints];
-      unroll<kPoints>([&](int i) JAXACT_INLINE {
-        const Index offset = source(at, i / 4, i % 4);
-        pixels[i] = offset < 0 ? kZeros : x + offset + channels.start;
-      });
-      for_each_lanes(channels.size(), [&](Index c, auto lanes) JAXACT_INLINE {
-        transform<4, 4, along>(
-            [&](int i) JAXACT_INLINE { return load_first(pixels[i] + c, lanes); },
-            [&](int i, Lanes v) JAXACT_INLINE { store(points + i * kTilePoint + c, v); });
-      });
-    }
-  }
-
-  Index batch, src_height, src_width, height, width, top, left;
-  Index down, across, tiles, blocks;
-  Index in, out;  // As read and as written.
-
- private:
-  Layer(const Geometry& g, bool transposed)
-      : batch(g.batch),
-        src_height((transposed ? g.outputs : g.inputs)[1]),
-        src_width((transposed ? g.outputs : g.inputs)[2]),
-        height((transposed ? g.inputs : g.outputs)[1]),
-        width((transposed ? g.inputs : g.outputs)[2]),
-        top(transposed ? 2 - g.low_padding[1] : g.low_padding[1]),
-        left(transposed ? 2 - g.low_padding[2] : g.low_padding[2]),
-        down(ceil_div(height, 2)),
-        across(ceil_div(width, 2)),
-        tiles(product({batch, down, across})),
-        blocks(ceil_div(tiles, kTiles)) {
-    bool fits = g.inputs[0] == 1 && g.outputs[0] == 1 && g.window[0] == 1;
-    for (int axis : {1, 2}) {
-      fits &= g.window[axis] == 3 && g.stride[axis] == 1 && g.dilation[axis] == 1;
-    }
-    require(fits, "Winograd's form needs a 3x3 window with stride 1");
-  }
-};
-
-// Part `i` of `count` channels.
-inline Range channel_part(Index count, Index i) {
-  return {i * kChannels, std::min(count, (i + 1) * kChannels)};
-}
 
 // Multiplies each point's rows by its panels, and sets or adds to `sums`, whose rows are kChannels
 // long.
@@ -185,10 +107,19 @@ struct PointProducts {
   };
 
   void operator()(Index rows, Index columns, bool adds) const {
-    for (int i = 0; i < kPoints; ++i) multiply_pair({i, i, i}, rows, columns, adds);
+    for (int i = 0; i < kPoints; ++i) {
+      std::optional<Stream> stream;
+      if (i < first_fetch.parts) {
+        stream = first_fetch.stream(i);
+      } else if (kPoints - 1 - i < last_fetch.parts) {
+        stream = last_fetch.stream(kPoints - 1 - i);
+      }
+      multiply_pair({i, i, i}, rows, columns, adds, stream ? &*stream : nullptr);
+    }
   }
 
-  void multiply_pair(Points at, Index rows, Index columns, bool adds) const {
+  void multiply_pair(Points at, Index rows, Index columns, bool adds,
+                     Stream* stream = nullptr) const {
     for (Index c = 0; c < columns; c += kColumns) {
       const Index width = round_up(std::min(kColumns, columns - c), kLanes);
       tile_for(Type::kF32)
@@ -204,6 +135,7 @@ struct PointProducts {
               .bias = adds ? nullptr : kZeros,
               .c = sums + at.sums * sums_point + c,
               .targets = {kChannels},
+              .next_panels = stream,
           });
     }
   }
@@ -215,6 +147,8 @@ struct PointProducts {
   Index packed_point, packed_rows;
   float* sums;
   Index sums_point;
+  // For the first and the last points.
+  Fetch first_fetch = {}, last_fetch = {};
 };
 
 }  // namespace jaxact::linear::winograd

@@ -3,21 +3,23 @@
 //   dg = Gᵀ[sum over the tiles of (Bᵀ d B) ⊙ (A dy Aᵀ)]G
 
 #include "conv_kernel_grad.h"
-#include "winograd.h"
+#include "winograd_tiles.h"
 
 namespace jaxact::linear::winograd {
 namespace {
 
 // Writes the points of some tiles' cotangents, packed as panels.
 void transform_cotangents(const Layer& layer, const float* dy, Range block, Range channels,
-                          float* points) {
-  const Packing place(kTiles, channels.size());
+                          float* buffer, float* points) {
+  const Packing place(kMostTiles, channels.size());
+  const Frame frame = layer.dst.held(layer.outputs_of(block));
+  dy = layer.dst.read(dy, frame, channels, buffer);
   Corner at = layer.corner(block.start);
   for (Index t = 0; t < block.size(); ++t, layer.advance(at)) {
     const float* pixels[4];
     unroll<4>([&](int i) JAXACT_INLINE {
-      const Index offset = layer.target(at, i);
-      pixels[i] = offset < 0 ? kZeros : dy + offset + channels.start;
+      const Index offset = layer.target(frame, at, i);
+      pixels[i] = offset < 0 ? kZeros : dy + offset;
     });
     for_each_lanes(channels.size(), [&](Index c, auto lanes) JAXACT_INLINE {
       float* to = points + place(t, c);
@@ -29,12 +31,16 @@ void transform_cotangents(const Layer& layer, const float* dy, Range block, Rang
 }
 
 // Returns whether all that it wrote is well short of overflow, even when the shares are added.
-bool write_taps(const Layer& layer, const float* sums, Range rows, Range columns, float* gradient) {
+// A gradient with its outputs first passes through `buffer`.
+bool write_taps(const Layer& layer, const float* sums, Range rows, Range columns, float* buffer,
+                float* gradient) {
   constexpr float kHeadroom = 0x1p16f;
-  const Index tap_pitch = layer.in * layer.out;
+  const bool is_moved = layer.outputs_first;
+  const Index tap_pitch = is_moved ? kChannels : layer.in * layer.out;
+  const Index row_pitch = is_moved ? 9 * kChannels : layer.out;
+  float* to = is_moved ? buffer : gradient + rows.start * layer.out + columns.start;
   Lanes zeros{};
-  for (Index row = rows.start; row < rows.stop; ++row, sums += kChannels) {
-    float* to = gradient + row * layer.out + columns.start;
+  for (Index row = 0; row < rows.size(); ++row, sums += kChannels, to += row_pitch) {
     for_each_lanes(columns.size(), [&](Index c, auto lanes) JAXACT_INLINE {
       transform<4, 3, taps_of>(
           [&](int i) JAXACT_INLINE { return load<kLanes>(sums + i * kKernelPoint + c); },
@@ -43,6 +49,10 @@ bool write_taps(const Layer& layer, const float* sums, Range rows, Range columns
             store_first(to + tap * tap_pitch + c, v, lanes);
           });
     });
+  }
+  if (is_moved) {
+    to = gradient + (columns.start * layer.in + rows.start) * 9;
+    transpose_matrix(buffer, 9 * rows.size(), columns.size(), kChannels, to, 9 * layer.in);
   }
   return !any_lane<kLanes>(zeros != zeros);
 }
@@ -69,6 +79,8 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
   const auto finite = plan.shared_scratch<char>(tasks);
   const auto inputs = plan.worker_scratch<float>(kPoints * kTilePoint);
   const auto cotangents = plan.worker_scratch<float>(kPoints * kTilePoint);
+  const auto moved =
+      plan.worker_scratch<float>(layer.dst.layout.channels_first ? 4 * kTilePoint : 0);
   const auto sums = plan.worker_scratch<float>(kPoints * kKernelPoint);
 
   // The last patches may be smaller, and then fill the gaps. Otherwise a share stays in the cache.
@@ -84,21 +96,26 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
       const Range blocks = split_range(layer.blocks, shares, share);
       for (Index block = blocks.start; block < blocks.stop; ++block) {
         const Range tiles = layer.block(block);
-        layer.transform_inputs(task[buffers.x], tiles, rows, task[inputs]);
-        transform_cotangents(layer, task[buffers.dy], tiles, columns, task[cotangents]);
+        layer.transform_inputs(task[buffers.x], tiles, rows, task[cotangents], task[inputs]);
+        transform_cotangents(layer, task[buffers.dy], tiles, columns, task[moved],
+                             task[cotangents]);
+        const Range next = layer.block(std::min(block + 1, layer.blocks - 1));
         const PointProducts multiply{
             .a = task[inputs],
             .sources = {1},
             .terms = {.offset = 0, .step = kChannels, .first = 0, .count = tiles.size()},
             .packed = task[cotangents],
             .packed_point = kTilePoint,
-            .packed_rows = kTiles,
+            .packed_rows = kMostTiles,
             .sums = task[sums],
             .sums_point = kKernelPoint,
+            .first_fetch = layer.src.fetch(task[buffers.x], layer.inputs_of(next), rows),
+            .last_fetch = layer.dst.fetch(task[buffers.dy], layer.outputs_of(next), columns),
         };
         multiply(rows.size(), columns.size(), block > blocks.start);
       }
-      all_finite &= write_taps(layer, task[sums], rows, columns, totals.of(task, share));
+      all_finite &=
+          write_taps(layer, task[sums], rows, columns, task[inputs], totals.of(task, share));
     }
     task[finite][task.index] = all_finite;
   });

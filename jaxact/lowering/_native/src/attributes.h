@@ -64,6 +64,18 @@ class Attributes {
     return value;
   }
 
+  // Takes out those whose names start with `prefix`, which they then lack.
+  JAXACT_ONE_COPY Attributes section(std::string_view prefix) {
+    const auto own = std::partition(unread_.begin(), unread_.end(), [&](const Attribute& a) {
+      return a.name.substr(0, prefix.size()) != prefix;
+    });
+    Attributes taken("", nullptr, 0);
+    taken.unread_.assign(own, unread_.end());
+    unread_.erase(own, unread_.end());
+    for (Attribute& a : taken.unread_) a.name.remove_prefix(prefix.size());
+    return taken;
+  }
+
   // An attribute that the kernel did not ask for is a request that it would ignore.
   void require_all_read() const {
     if (!unread_.empty()) refuse(unread_.front().name, "is unknown");

@@ -43,6 +43,10 @@ class Stream {
     steps_left_ = rows * ceil_div(length_, pace_);
   }
 
+  // A line in each step.
+  Stream(const Stored& matrix, const Patch& patch)
+      : Stream(matrix, patch, 1, kCacheLineBytes, kCacheLineBytes) {}
+
   // Counts off some steps that are about to be taken. False if the patch needs no more.
   bool wants(Index steps) { return (steps_left_ -= steps) + steps > 0; }
 
@@ -60,6 +64,8 @@ class Stream {
     next_ += pace_;
     if (__builtin_expect(next_ >= end_, 0)) next_ = (end_ += pitch_) - length_;
   }
+
+  Stream* then = nullptr;  // The one that a tile of many rows takes up once this has ended.
 
  private:
   uintptr_t next_, end_;  // Within the current row of memory.

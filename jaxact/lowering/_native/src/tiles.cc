@@ -72,12 +72,19 @@ void multiply_tile(const Product& p, Index first_row) {
   const float* rows[R];
   Lanes sums[R][V] = {};
   unroll<R>([&](int r) JAXACT_INLINE { rows[r] = opaque(p.a + p.sources[first_row + r]); });
+  if (p.epilogue.residual) {
+    unroll<R * V>([&](int i) JAXACT_INLINE {
+      __builtin_prefetch(p.epilogue.residual + p.targets[first_row + i / V] + i % V * kLanes);
+    });
+  }
   for (const Terms* terms = p.terms; terms != p.terms_end; ++terms) {
-    if (V == kVectors && p.next_panels && p.next_panels->wants(terms->count)) {
-      Stream stream = *p.next_panels;  // A copy stays in registers.
+    Stream* due = p.next_panels;
+    while (due && !due->wants(terms->count)) due = due->then;
+    if (due) {
+      Stream stream = *due;  // A copy stays in registers.
       add_terms<Arithmetic>(p, *terms, rows, sums,
                             [&]() JAXACT_INLINE { stream.step<kStreamBytes>(); });
-      *p.next_panels = stream;
+      *due = stream;
     } else {
       add_terms<Arithmetic>(p, *terms, rows, sums, []() JAXACT_INLINE {});
     }
@@ -95,8 +102,13 @@ void multiply_tile(const Product& p, Index first_row) {
     if (epilogue) {
       const Lanes scale = load_first(epilogue.scale + c, lanes);
       const Lanes shift = load_first(epilogue.shift + c, lanes);
-      unroll<R>([&](int r)
-                    JAXACT_INLINE { sums[r][v] = epilogue.clamp(sums[r][v] * scale + shift); });
+      unroll<R>([&](int r) JAXACT_INLINE { sums[r][v] = sums[r][v] * scale + shift; });
+      if (epilogue.residual) {
+        unroll<R>([&](int r) JAXACT_INLINE {
+          sums[r][v] += load_first(epilogue.residual + (results[r] - p.c) + c, lanes);
+        });
+      }
+      unroll<R>([&](int r) JAXACT_INLINE { sums[r][v] = epilogue.clamp(sums[r][v]); });
     }
   };
   unroll<V - 1>([&](int v) JAXACT_INLINE { finish(v, Constant<kLanes>{}); });
@@ -126,8 +138,7 @@ void multiply(const Product& p) {
   if constexpr (Arithmetic::kSums < kRows * kVectors) {
     for_each_tile<Arithmetic::kSums / kVectors, 1>(p.rows, tile);
   } else {
-    // Few vectors need more rows to hide the latency of their additions.
-    for_each_tile<2 * V <= kVectors ? 8 : kRows, 4, 2, 1>(p.rows, tile);
+    for_each_tile<rows_of_tile(V), 4, 2, 1>(p.rows, tile);
   }
 }
 
@@ -160,7 +171,7 @@ void multiply_few_columns_tile(const Product& p, Index first_row) {
   unroll<R * C>([&](int i) JAXACT_INLINE {
     float* c = p.c + p.targets[first_row + i / C];
     const float sum = sum_lanes(sums[i / C][i % C]) + (p.bias ? p.bias : c)[i % C];
-    c[i % C] = p.epilogue ? p.epilogue(splat<1>(sum), i % C)[0] : sum;
+    c[i % C] = p.epilogue ? p.epilogue.of_one(sum, i % C, c - p.c + i % C) : sum;
   });
 }
 

@@ -19,6 +19,10 @@ constexpr Index kMostColumns = 4 * kMostLanes;  // On any instruction set.
 static_assert(kColumns <= kMostColumns);
 inline constexpr float kZeros[kMostColumns] = {};
 
+// Fewer vectors leave registers for more rows, and need them to hide the latency of their
+// additions.
+constexpr int rows_of_tile(int vectors) { return 8 * vectors <= kRows * kVectors ? 8 : kRows; }
+
 // Half a row of a float32 panel, so that two tiles can fetch all of another.
 constexpr int kStreamBytes = std::max(kColumns * 2, kCacheLineBytes);
 
