@@ -56,7 +56,7 @@ void run_between_streams(const Plan& plan, bool is_timed) {
   const std::vector<void*> results = memory.results;
 
   if (is_timed) time_tasks(plan, memory);
-  Job job(plan, std::move(memory));
+  Job job(std::make_shared<const Plan>(plan), std::move(memory));
   std::thread second([&] { return job.workers() > 1 && job.work(1); });
   job.work(0);
   second.join();

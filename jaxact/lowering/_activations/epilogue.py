@@ -13,6 +13,10 @@ from jaxact.lowering._activations.declaration import Activation
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._native.call import Attribute, call_kernel
 
+# Up to this many channels, a kernel has these in place of a vector that is not given.
+_LONGEST_CONSTANT = 4096
+_NEUTRAL = {"bias": 0.0, "scale": 1.0, "shift": -0.0}
+
 
 # Not a named tuple, since JAX takes a weak reference to a callable parameter.
 @dataclass(frozen=True, repr=False)
@@ -78,39 +82,40 @@ class Epilogue(NamedTuple):
         return y if self.activation is None else self.activation(y)
 
     def in_kernel(
-        self, channels: int, *, adds_residual: bool
+        self, bias: Array | None, channels: int, *, adds_residual: bool
     ) -> tuple[list[Array], dict[str, Attribute]]:
         """The operands and the attributes that src/epilogue.h reads."""
-        if self.is_empty:
-            return [], {"epilogue": False}
-        # Unlike 0, adding -0 changes no value.
-        operands = [
-            jnp.broadcast_to(neutral if given is None else given, channels)
-            for given, neutral in ((self.scale, 1.0), (self.shift, -0.0))
-        ]
-        activation = self.activation and self.activation.attributes()
-        attributes = {"epilogue": True, **(activation or kernel_attributes())}
-        if adds_residual:
-            operands += [] if self.residual is None else [self.residual]
-            attributes["residual"] = self.residual is not None
-        return [operand.astype(np.float32) for operand in operands], attributes
+        vectors, attributes = {"bias": bias}, dict[str, Attribute](epilogue=not self.is_empty)
+        if not self.is_empty:
+            vectors.update(scale=self.scale, shift=self.shift)
+            activation = self.activation and self.activation.attributes()
+            attributes.update(activation or kernel_attributes())
+        for name, vector in vectors.items():
+            if vector is None and channels > _LONGEST_CONSTANT:
+                vectors[name] = jnp.full(channels, _NEUTRAL[name], np.float32)
+        if adds_residual and not self.is_empty:
+            vectors["residual"] = self.residual
+        attributes.update({name: vector is not None for name, vector in vectors.items()})
+        return [x.astype(np.float32) for x in vectors.values() if x is not None], attributes
 
     def call_kernel(
         self,
         kernel: str,
         operands: Sequence[Array],
+        bias: Array | None,
+        channels: int,
         result: ShapeDtypeStruct,
         attributes: Mapping[str, Attribute],
         *,
         adds_residual: bool = False,
     ) -> Array:
-        """Calls a kernel whose last operand is a float32 bias, and then does what that cannot."""
+        """Calls a kernel that has a bias and an epilogue, and then does what that cannot."""
         inside, after = self, Epilogue()
         if self.residual is not None and not adds_residual:
             inside, after = Epilogue(self.scale, self.shift), self._replace(scale=None, shift=None)
         elif self.activation is not None and self.activation.attributes() is None:
             inside, after = self._replace(activation=None), Epilogue(activation=self.activation)
-        more, own = inside.in_kernel(len(operands[-1]), adds_residual=adds_residual)
+        more, own = inside.in_kernel(bias, channels, adds_residual=adds_residual)
         (y,) = call_kernel(kernel, [*operands, *more], [result], **attributes, **own)
         return after(y)
 

@@ -38,10 +38,6 @@ _THIN = 16
 _FEW_OUTPUTS, _WIDE = 64, 256
 
 
-def float32_bias(bias: Array | None, channels: int) -> Array:
-    return jnp.zeros(channels, np.float32) if bias is None else bias.astype(np.float32)
-
-
 def result_shape(x: Shaped, layer: Layer, transposed: bool, channels_first: bool) -> Shape:
     geometry = layer.geometry
     spatial = geometry.inputs if transposed else geometry.outputs
@@ -90,7 +86,9 @@ def convolve(
     factors = [a if more.get("bfloat16") else a.astype(np.float32) for a in (x, kernel)]
     y = epilogue.call_kernel(
         name,
-        [*factors, float32_bias(bias, layer.in_channels if transposed else layer.out_channels)],
+        factors,
+        bias,
+        layer.in_channels if transposed else layer.out_channels,
         ShapeDtypeStruct(result_shape(x, layer, transposed, unmoved.written), np.float32),
         {**_attributes(x, layer, unmoved, transposed), "transposed": transposed, **more},
         adds_residual=True,

@@ -9,7 +9,7 @@ from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Target
 from jaxact.lowering._linear.groups import repeat_channels, sum_channels, swap_channels
-from jaxact.lowering._linear.native import declines, float32_bias
+from jaxact.lowering._linear.native import declines
 from jaxact.lowering._linear.products import with_epilogue
 from jaxact.lowering._native.call import (
     Attribute,
@@ -67,7 +67,9 @@ def _convolve(
     shape = (layer.geometry.input_shape if transposed else layer.geometry.output_shape)(x.shape)
     y = epilogue.call_kernel(
         "depthwise",
-        [x, kernel.astype(np.float32), float32_bias(bias, layer.out_channels)],
+        [x, kernel.astype(np.float32)],
+        bias,
+        layer.out_channels,
         ShapeDtypeStruct(shape, x.dtype),
         {**_attributes(x, layer), "transposed": transposed},
     )
@@ -89,7 +91,8 @@ def _data_gradient(
     if layer.in_channels == layer.out_channels:
         return transposed(bias, epilogue, dtype=dtype)
     dx = sum_channels(transposed(None, Epilogue(), dtype=np.dtype(np.float32)), layer.groups)
-    return epilogue(dx + to_rank(float32_bias(bias, layer.in_channels), dx.ndim)).astype(dtype)
+    dx = dx if bias is None else dx + to_rank(bias.astype(np.float32), dx.ndim)
+    return epilogue(dx).astype(dtype)
 
 
 def _kernel_gradient(x: Array, dy: Array, *, layer: Layer, dtype: np.dtype) -> Array:

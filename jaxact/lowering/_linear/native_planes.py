@@ -61,7 +61,9 @@ def _convolve(
     kernel = swap_channels(kernel, layer.groups) if transposed else kernel
     y = epilogue.call_kernel(
         "plane_conv",
-        [x, kernel.astype(np.float32), native.float32_bias(bias, channels)],
+        [x, kernel.astype(np.float32)],
+        bias,
+        channels,
         ShapeDtypeStruct(native.result_shape(x, layer, transposed, unmoved.written), x.dtype),
         {**_attributes(x, layer, unmoved, transposed), "transposed": transposed},
     )

@@ -54,10 +54,11 @@ def _convolve(x: Array, *weights: Array, links: Sequence[Link], sums: bool) -> l
     operands, attributes = [x], dict[str, Attribute]()
     for name, (link, own) in zip(names, operands_by_link(weights, links), strict=True):
         kernel, (bias, scale, shift, residual) = own[0], (*own[1:], None, None, None, None)[:4]
-        bias = native.float32_bias(bias, link.layer.out_channels)
         epilogue = Epilogue(scale, shift, link.activation, residual)
-        more, named = epilogue.in_kernel(len(bias), adds_residual=name == "project")
-        operands += [kernel, bias, *more]
+        more, named = epilogue.in_kernel(
+            bias, link.layer.out_channels, adds_residual=name == "project"
+        )
+        operands += [kernel, *more]
         attributes.update({f"{name}_{key}": value for key, value in named.items()})
     geometry, written = links[names.index("depthwise")].layer.geometry, links[-1].layer.out_channels
     attributes.update({"read": x.shape[-1]} if "expand" in names else {})

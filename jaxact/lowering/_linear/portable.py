@@ -38,6 +38,8 @@ def outer_sum(x: Array, dy: Array, layer: Layer) -> Array:
     """The gradient of `matmul` by its matrix."""
     groups, precision, dtype = layer.groups, layer.precision, _product_type(x, layer)
     rows, group = tuple(range(x.ndim - 1)), (x.ndim - 1,)
+    if groups == 1 and dy.shape[-1] == 1:  # In the other order, XLA would transpose x.
+        return lax.dot_general(dy, x, ((rows, rows), ((), ())), precision, dtype).T
     if groups == 1:
         return lax.dot_general(x, dy, ((rows, rows), ((), ())), precision, dtype)
     x, dy = split_groups(x, groups), split_groups(dy, groups)

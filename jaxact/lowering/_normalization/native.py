@@ -1,7 +1,9 @@
 """The moments, the affine map and the sums of its gradient, through the kernels."""
 
+import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -18,6 +20,8 @@ from jaxact.lowering._native.call import (
 from jaxact.lowering._native.reduce import reduction_attributes, unsupported_reduction
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import reduced_shape
+
+_MANY_VALUES = 2**15
 
 
 def statistic_type(x: Array, axes: Sequence[int]) -> ShapeDtypeStruct:
@@ -103,9 +107,16 @@ def _affine_declines(
 
 
 def _affine_loses(
-    target: Target, x: Shaped, *_: Shaped, activation: Following | None = None, **__: object
+    target: Target,
+    x: Shaped,
+    *_: Shaped,
+    narrow_dtype: np.dtype,
+    activation: Following | None = None,
+    **__: object,
 ) -> str | None:
-    if activation is None or activation.is_clamp:
+    # XLA's loops over bfloat16 are often scalar.
+    is_slow = narrow_dtype == jnp.bfloat16 and target.examples * math.prod(x.shape) >= _MANY_VALUES
+    if (activation is None or activation.is_clamp) and not is_slow:
         return "XLA fuses so short a formula with its neighbours"
     return is_tiny(target, x)
 

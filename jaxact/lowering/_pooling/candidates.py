@@ -9,17 +9,20 @@ from jaxact.lowering._pooling import (
     native,
     one_pass,
     portable,
+    tiny,
     unrolled,
 )
 
 SUM = [
     *native.SUM,
+    tiny.SUM,
     lazy_rescue.SUM,
     one_pass.SUM,
     Candidate("portable", portable.sum_pool),
 ]
 SUM_GRADIENT = [
     *native.SUM_GRADIENT,
+    tiny.SUM_GRADIENT,
     unrolled.row_by_row(portable.sum_pool_gradient),
     mirrored.SUM_GRADIENT,
     inline.SUM_GRADIENT,

@@ -127,8 +127,8 @@ def _candidates(run: Formula, declines: Declines, loses: Declines = accepts_all)
     ]
 
 
-MAX = _candidates(_max, _declines, costs.has_few_terms)
+MAX = _candidates(_max, _declines, costs.has_few_comparisons)
 ARGMAX = _candidates(_argmax, _declines)
 MAX_GRADIENT = _candidates(_max_gradient, _declines)
 SUM = _candidates(_sum, _sum_declines, costs.has_few_terms)
-SUM_GRADIENT = _candidates(_sum_gradient, _declines)
+SUM_GRADIENT = _candidates(_sum_gradient, _declines, costs.has_few_terms)

@@ -68,16 +68,47 @@ inline Epilogue read_activation(Attributes& attributes) {
   return epilogue;
 }
 
-// Reads the attributes of a kernel's epilogue. If it has one, that adds two operands, and a third
-// with a residual.
+// An operand with a number for each channel, or else a constant. XLA would fill an array with that
+// by an operation of its own, and might wake a thread for it.
+class ChannelVector {
+ public:
+  enum Neutral { kZero, kOne, kMinusZero };
+  // epilogue.py leaves out no longer vector.
+  static constexpr Index kLongestConstant = 4096;
+
+  ChannelVector() = default;
+  // The attribute `name` says whether it is given.
+  ChannelVector(Attributes& attributes, std::string_view name, Neutral neutral, Index channels,
+                Plan& plan) {
+    static const std::vector<float> constants[] = {std::vector<float>(kLongestConstant, 0.f),
+                                                   std::vector<float>(kLongestConstant, 1.f),
+                                                   std::vector<float>(kLongestConstant, -0.f)};
+    if (attributes.flag(name)) {
+      operand_ = plan.operand<float>(channels);
+    } else {
+      require(channels <= kLongestConstant, "so many channels need all their vectors");
+      constant_ = constants[neutral].data();
+    }
+  }
+
+  const float* operator()(const Task& task) const { return constant_ ? constant_ : task[operand_]; }
+
+ private:
+  Operand<float> operand_{};
+  const float* constant_ = nullptr;
+};
+
+// Reads the attributes of a kernel's bias and epilogue, and declares the operands that are given.
 class EpiloguePlan {
  public:
   // Only a kernel that can add a residual gives its result's pixels.
   EpiloguePlan(Attributes& attributes, Index channels, Plan& plan, Index pixels = 0)
-      : present_(attributes.flag("epilogue")) {
+      : bias(attributes, "bias", ChannelVector::kZero, channels, plan),
+        present_(attributes.flag("epilogue")) {
     if (!present_) return;
-    scale_ = plan.operand<float>(channels);
-    shift_ = plan.operand<float>(channels);
+    scale_ = {attributes, "scale", ChannelVector::kOne, channels, plan};
+    // Unlike 0, adding -0 changes no value.
+    shift_ = {attributes, "shift", ChannelVector::kMinusZero, channels, plan};
     has_residual_ = pixels > 0 && attributes.flag("residual");
     if (has_residual_) residual_ = plan.operand<float>(product({pixels, channels}));
     constants_ = read_activation(attributes);
@@ -88,16 +119,19 @@ class EpiloguePlan {
   Epilogue operator()(const Task& task) const {
     Epilogue epilogue = constants_;
     if (present_) {
-      epilogue.scale = task[scale_];
-      epilogue.shift = task[shift_];
+      epilogue.scale = scale_(task);
+      epilogue.shift = shift_(task);
     }
     if (has_residual_) epilogue.residual = task[residual_];
     return epilogue;
   }
 
+  ChannelVector bias;
+
  private:
   bool present_, has_residual_ = false;
-  Operand<float> scale_{}, shift_{}, residual_{};
+  ChannelVector scale_, shift_;
+  Operand<float> residual_{};
   Epilogue constants_;
 };
 

@@ -19,7 +19,9 @@ struct BiasGradient {
 
   JAXACT_INLINE void prefetch(Index offset) const { __builtin_prefetch(dy + offset); }
 
-  void finish(Index output, Totals totals) const { dbias[output] = totals.a; }
+  void finish(Range outputs, const Totals* totals) const {
+    for (Index i = outputs.start; i < outputs.stop; ++i, ++totals) dbias[i] = totals->a;
+  }
 
   const T* dy;
   float* dbias;

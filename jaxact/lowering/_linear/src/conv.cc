@@ -80,7 +80,6 @@ class Convolution {
         narrow_(is_narrow(layer)),
         x_(word_operand(layer.src_elements(), paired, plan)),
         kernel_(word_operand(layer.weights, paired, plan)),
-        bias_(plan.operand<float>(layer.dst_channels)),
         epilogues_(attributes, layer.dst_channels, plan, layer.windows.dst_pixels),
         y_(plan.result<float>(layer.dst_elements())),
         taps_(plan.worker_scratch<Tap>(layer.windows.taps)),
@@ -131,7 +130,7 @@ class Convolution {
             .panel_pitch = panel.width(),
             .rows = block.pixels,
             .columns = panel.columns,
-            .bias = task[bias_] + panel.column,
+            .bias = epilogues_.bias(task) + panel.column,
             .c = task[y_] + panel.column,
             .targets = {.table = block.targets},
             .next_rows = &ahead,
@@ -213,7 +212,7 @@ class Convolution {
 
   const Blocks blocks_;
   const bool narrow_;
-  const Operand<float> x_, kernel_, bias_;
+  const Operand<float> x_, kernel_;
   const EpiloguePlan epilogues_;
   const Result<float> y_;
   const WorkerScratch<Tap> taps_;

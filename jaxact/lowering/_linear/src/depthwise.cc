@@ -154,14 +154,13 @@ template <int G, class T>
 void plan_product(Attributes& attributes, const Windows& windows, Index channels, Plan& plan) {
   const auto src = plan.operand<T>(product({windows.src_pixels, channels}));
   const auto kernel = plan.operand<float>(product({windows.taps, G, channels}));
-  const auto bias = plan.operand<float>(channels);
   const EpiloguePlan epilogues(attributes, channels, plan);
   require(!epilogues.has_curve() || std::is_same_v<T, float>, "this activation needs float32");
   const auto dst = plan.result<T>(product({windows.dst_pixels, channels}));
   fold_windows(plan, windows, channels, [=](auto lanes, const Task& task) {
     constexpr int N = kGroupedLanes<decltype(lanes)::value, G>;
     using Op = std::conditional_t<G == 1, Depthwise<N, T>, NarrowGroups<N, G>>;
-    return Op{task[src], task[kernel], task[bias], task[dst], channels, epilogues(task)};
+    return Op{task[src], task[kernel], epilogues.bias(task), task[dst], channels, epilogues(task)};
   });
 }
 

@@ -68,7 +68,6 @@ void plan_conv(Attributes& attributes, Plan& plan) {
       std::make_shared<const PlaneLayer>(attributes, attributes.flag("transposed"), plan);
   const auto x = plan.operand<T>(layer->planes.src_elements());
   const auto kernel = plan.operand<float>(layer->weights);
-  const auto bias = plan.operand<float>(layer->channels);
   const EpiloguePlan epilogues(attributes, layer->channels, plan);
   const auto y = plan.result<T>(layer->planes.dst_elements());
   const auto inside = layer->planes.buffers(layer->planes.src, plan);
@@ -88,7 +87,7 @@ void plan_conv(Attributes& attributes, Plan& plan) {
               .x = task[l.src] + c / l.out * l.in * planes.buffer_size,
               .inside = task[inside],
               .kernel = task[kernel] + channel,
-              .bias = task[bias][channel],
+              .bias = epilogues.bias(task)[channel],
               .y = task[l.dst] + c * planes.buffer_size,
               .inputs = l.in,
               .buffer_size = planes.buffer_size,

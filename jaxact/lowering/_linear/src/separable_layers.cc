@@ -24,7 +24,7 @@ void multiply_pointwise(const Task& task, const Weights& layer, const Patch& pat
       tile.pack(layer.matrix(task), {{c, c + rows.columns}, terms},
                 {packed, rows.panel_pitch, false});
     }
-    rows.bias = terms.start == 0 ? task[layer.bias] + c : nullptr;
+    rows.bias = terms.start == 0 ? layer.epilogues.bias(task) + c : nullptr;
     rows.epilogue = epilogue.from(c);
     tile.multiply(rows);
   }
@@ -39,7 +39,7 @@ Filters::Filters(const Task& task, const Weights& layer, Range slice, Index pitc
     return std::exchange(scratch, scratch + pitch);
   };
   for (Index tap = 0; tap < layer.terms; ++tap) copied(task[layer.kernel] + tap * layer.channels);
-  bias_ = copied(task[layer.bias]);
+  bias_ = copied(layer.epilogues.bias(task));
   if (epilogue_) {
     epilogue_.scale = copied(epilogue_.scale);
     epilogue_.shift = copied(epilogue_.shift);

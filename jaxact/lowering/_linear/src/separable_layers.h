@@ -12,7 +12,6 @@ struct Weights {
       : terms(terms),
         channels(channels),
         kernel(plan.operand<float>(product({terms, channels}))),
-        bias(plan.operand<float>(channels)),
         epilogues(attributes, channels, plan, pixels) {
     attributes.require_all_read();
   }
@@ -22,7 +21,7 @@ struct Weights {
   }
 
   Index terms, channels;
-  Operand<float> kernel, bias;
+  Operand<float> kernel;
   EpiloguePlan epilogues;
 };
 

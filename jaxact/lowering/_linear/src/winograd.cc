@@ -17,7 +17,6 @@ class Convolution {
         strips(ceil_div(layer.out, kChannels)),
         x_(plan.operand<float>(layer.src.elements)),
         kernel_(plan.operand<float>(layer.weights())),
-        bias_(plan.operand<float>(layer.out)),
         epilogues_(attributes, layer.out, plan, layer.dst.elements / layer.out),
         y_(plan.result<float>(layer.dst.elements)),
         inputs_(plan.worker_scratch<float>(kPoints * kTilePoint)),
@@ -193,7 +192,7 @@ class Convolution {
   template <class Form>
   bool write_outputs(const Task& task, const Outputs outputs, const Epilogue epilogue) const {
     const Range tiles = outputs.tiles, columns = outputs.columns;
-    const float *sums = task[sums_], *bias = task[bias_] + columns.start;
+    const float *sums = task[sums_], *bias = epilogues_.bias(task) + columns.start;
     float* y = outputs.data;
     Lanes zeros{};
     Corner at = layer.corner(tiles.start);
@@ -235,7 +234,7 @@ class Convolution {
   float direct(const Task& task, Corner at, Index c) const {
     const Steps steps = kernel_steps();
     const Frame pixels{layer.src.whole.rows, layer.src.whole.columns, 1};
-    double sum = task[bias_][c];
+    double sum = epilogues_.bias(task)[c];
     for (int tap = 0; tap < 9; ++tap) {
       const Index pixel = layer.source(pixels, at, tap / 3, tap % 3);
       if (pixel < 0) continue;
@@ -262,7 +261,7 @@ class Convolution {
     }
   }
 
-  const Operand<float> x_, kernel_, bias_;
+  const Operand<float> x_, kernel_;
   const EpiloguePlan epilogues_;
   const Result<float> y_;
   const WorkerScratch<float> inputs_, sums_, moved_;

@@ -48,8 +48,9 @@ struct NoAllocation {
 // tasks that are already running have ended.
 class Job {
  public:
-  Job(Plan plan, Memory memory) : plan_(std::move(plan)), memory_(std::move(memory)) {
-    for (const Plan::Stage& stage : plan_.stages) {
+  Job(std::shared_ptr<const Plan> plan, Memory memory)
+      : plan_(std::move(plan)), memory_(std::move(memory)) {
+    for (const Plan::Stage& stage : plan_->stages) {
       total_ += stage.tasks;
       widest_ = std::max(widest_, stage.tasks);
     }
@@ -59,7 +60,7 @@ class Job {
 
   // Takes tasks until none is left. Returns true to the one worker that ends the last.
   bool work(Index worker) noexcept {
-    const Plan::Stage* stage = plan_.stages.data();
+    const Plan::Stage* stage = plan_->stages.data();
     Index stage_start = 0;
     for (Index task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < total_;) {
       for (; task >= stage_start + stage->tasks; ++stage) stage_start += stage->tasks;
@@ -83,14 +84,14 @@ class Job {
           .operands = memory_.operands.data(),
           .results = memory_.results.data(),
           .shared_scratch = memory_.scratch,
-          .worker_scratch = memory_.scratch + plan_.shared_bytes + worker * plan_.worker_bytes,
+          .worker_scratch = memory_.scratch + plan_->shared_bytes + worker * plan_->worker_bytes,
       });
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
 
-  const Plan plan_;
+  const std::shared_ptr<const Plan> plan_;
   const Memory memory_;
   Index total_ = 0, widest_ = 1;
   std::atomic<Index> next_{0}, done_{0};

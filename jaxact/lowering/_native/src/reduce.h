@@ -5,7 +5,7 @@
 //   Constants constants(output): what it needs to know of an output while it sums
 //   add<N>(Sums<N>&, first constant, second constant, offset, stride, count <= kBurst)
 //   prefetch(offset)
-//   finish(output, Totals)
+//   finish(Range outputs, const Totals*)
 #pragma once
 
 #include <numeric>
@@ -24,6 +24,7 @@ struct Reduction {
         outputs(outer * kept) {}
 
   Index first_element(Index output) const {
+    if (outer == 1) return output * inner;  // The division takes as long as a short sum.
     return (output / kept * rows * kept + output % kept) * inner;
   }
 
@@ -40,10 +41,11 @@ Totals sum_along(const Op& op, const Reduction& r, Index output, Range elements)
   constexpr Index kPrefetchDistance = 512;  // In elements: about the latency of memory.
   const auto [p, q] = op.constants(output);
   Sums<kLanes> wide{};
+  Sums<4> narrow{};
   Sums<1> rest{};
   const Index base = r.first_element(output);
-  for (Index start = elements.start, row = start / r.inner, i = start % r.inner;
-       start < elements.stop; ++row) {
+  Index row = elements.start == 0 ? 0 : elements.start / r.inner;
+  for (Index start = elements.start, i = start - row * r.inner; start < elements.stop; ++row) {
     Index count = std::min(r.inner - i, elements.stop - start);
     Index offset = base + row * r.kept * r.inner + i;
     start += count;
@@ -56,10 +58,13 @@ Totals sum_along(const Op& op, const Reduction& r, Index output, Range elements)
       count -= vectors * kLanes;
       offset += vectors * kLanes;
     }
-    if (count > 0) op.add(rest, splat<1>(p), splat<1>(q), offset, 1, count);
+    if (count >= 4) op.add(narrow, splat<4>(p), splat<4>(q), offset, 4, count / 4);
+    if (count % 4 > 0) op.add(rest, splat<1>(p), splat<1>(q), offset + count / 4 * 4, 1, count % 4);
     i = 0;
   }
-  return {wide.a.sum() + rest.a[0], wide.b.sum() + rest.b[0]};
+  Totals totals{narrow.a.sum() + rest.a[0], narrow.b.sum() + rest.b[0]};
+  if (r.inner >= kLanes) totals += wide.totals();
+  return totals;
 }
 
 // The sums and constants of this many columns fit in the L1 cache.
@@ -77,6 +82,8 @@ void sum_across(const Op& op, const Reduction& r, Range outputs, Range unfolded,
   float p[kMostSummedColumns], q[kMostSummedColumns];
   for (Index c = 0; c < outputs.size(); ++c) {
     const Constants constants = op.constants(outputs.start + c);
+    p[c * r.inner] = constants.first, q[c * r.inner] = constants.second;
+    if (r.inner == 1) continue;
     std::fill_n(p + c * r.inner, r.inner, constants.first);
     std::fill_n(q + c * r.inner, r.inner, constants.second);
   }
@@ -172,20 +179,21 @@ void reduce(Plan& plan, const Reduction& r, MakeOp make_op) {
     const Range terms = split_range(split.terms, shares, share);
     const Range items = split_range(split.items, split.parts, task.index / shares);
     Totals totals[kMostSummedColumns];
-    for (Index item = items.start; item < items.stop; ++item) {
-      Range outputs{item, item + 1};
+    for (Index item = items.start; item < items.stop;) {
+      Range outputs{item, std::min(items.stop, item + kMostSummedColumns)};
       if (split.across) {
         const Range block = split_range(r.kept, split.blocks, item % split.blocks);
-        const Index first = item / split.blocks * r.kept;
+        const Index first = item++ / split.blocks * r.kept;
         outputs = {first + block.start, first + block.stop};
         sum_rows(op, r, outputs, terms, totals);
       } else {
-        totals[0] = sum_along(op, r, item, terms);
+        for (; item < outputs.stop; ++item)
+          totals[item - outputs.start] = sum_along(op, r, item, terms);
       }
       if (shares > 1) {
         std::copy_n(totals, outputs.size(), task[partial] + share * r.outputs + outputs.start);
       } else {
-        for (Index c = 0; c < outputs.size(); ++c) op.finish(outputs.start + c, totals[c]);
+        op.finish(outputs, totals);
       }
     }
   });
@@ -193,13 +201,11 @@ void reduce(Plan& plan, const Reduction& r, MakeOp make_op) {
 
   plan.add_stage(1, [=](const Task& task) {
     const auto op = make_op(task);
-    for (Index output = 0; output < r.outputs; ++output) {
-      Totals totals{};
-      for (Index share = 0; share < shares; ++share) {
-        totals += task[partial][share * r.outputs + output];
-      }
-      op.finish(output, totals);
+    Totals* totals = task[partial];
+    for (Index share = 1; share < shares; ++share) {
+      for (Index i = 0; i < r.outputs; ++i) totals[i] += totals[share * r.outputs + i];
     }
+    op.finish({0, r.outputs}, totals);
   });
 }
 

@@ -11,6 +11,7 @@
 
 #include "job.h"
 #include "mapped.h"
+#include "plan_cache.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxact {
@@ -51,10 +52,12 @@ std::string_view text_attribute(const ffi::Dictionary& dictionary, std::string_v
   return text.has_value() ? *text : "";
 }
 
-Attributes kernel_attributes(const ffi::Dictionary& dictionary) {
+std::shared_ptr<const Plan> plan_of(std::string_view kernel, const ffi::Dictionary& dictionary) {
+  thread_local PlanCache cache;
   const auto words = dictionary.get<ffi::Span<const int64_t>>("words");
   require(words.has_value(), "the attributes are damaged");
-  return {text_attribute(dictionary, "names"), words->begin(), static_cast<Index>(words->size())};
+  const std::string_view names = text_attribute(dictionary, "names");
+  return cache.get(kernel, names, words->begin(), words->size(), make_plan);
 }
 
 // XLA maps large buffers afresh for each run, and faulting them in 4 KiB at a time costs more than
@@ -162,8 +165,8 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::Dictionary dictionary, ffi::Remain
   try {
     require(text_attribute(dictionary, "digest") == kDigest,
             "this executable was compiled with another version of jaxact. Compile it again.");
-    Plan plan = make_plan(kernel, kernel_attributes(dictionary));
-    Memory memory = checked_memory(plan, args, rets, pool.num_threads());
+    std::shared_ptr<const Plan> plan = plan_of(kernel, dictionary);
+    Memory memory = checked_memory(*plan, args, rets, pool.num_threads());
     run(std::make_shared<Job>(std::move(plan), std::move(memory)), kernel, pool, promise);
   } catch (...) {
     promise.SetError(as_error(kernel, std::current_exception()));

@@ -30,9 +30,11 @@ struct AffineGradient {
     __builtin_prefetch(dy + offset);
   }
 
-  void finish(Index output, Totals totals) const {
-    dslope[output] = totals.a;
-    dintercept[output] = totals.b;
+  void finish(Range outputs, const Totals* totals) const {
+    for (Index i = outputs.start; i < outputs.stop; ++i, ++totals) {
+      dslope[i] = totals->a;
+      dintercept[i] = totals->b;
+    }
   }
 
   const T *dy, *x;

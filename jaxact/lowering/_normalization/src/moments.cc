@@ -30,17 +30,34 @@ struct Moments {
 
   JAXACT_INLINE void prefetch(Index offset) const { __builtin_prefetch(x + offset); }
 
-  void finish(Index output, Totals totals) const {
-    const double n = reduction.rows * reduction.inner, first = origin(output);
-    const double shift = centered ? totals.a / n : 0;
-    const double variance = std::max(totals.b / n - shift * shift, 0.0);
-    const float middle = first + shift;
-    const double factor = prescale_for<double>(std::max(std::sqrt(variance), least_spread), middle);
-    prescale[output] = factor;
-    center[output] = middle;
-    mean[output] = (first - middle + shift) * factor;
+  // In vectors, since the divisions and the root would take longer than a short sum.
+  void finish(Range outputs, const Totals* totals) const {
+    for_each_tile<kLanes / 2, 1>(outputs.size(), [&](auto lanes, Index i) {
+      finish_some<decltype(lanes)::value>(outputs.start + i, totals + i);
+    });
+  }
+
+  template <int N>
+  void finish_some(Index output, const Totals* totals) const {
+    using Reals = Vector<double, N>;
+    auto rounded = [](Reals v) { return __builtin_convertvector(v, Floats<N>); };
+    Reals first, sum, squares, spread;
+    for (int i = 0; i < N; ++i)
+      first[i] = origin(output + i), sum[i] = totals[i].a, squares[i] = totals[i].b;
+    const double n = reduction.rows * reduction.inner;
+    const Reals shift = centered ? sum / n : Reals{};
+    const Reals variance = maximum(squares / n - shift * shift, Reals{});
+    for (int i = 0; i < N; ++i) spread[i] = std::sqrt(variance[i]);
+    const Reals middle = __builtin_convertvector(rounded(first + shift), Reals);
+    const Reals factor = prescale_for(maximum(spread, splat<N>(least_spread)), middle);
+    store(prescale + output, rounded(factor));
+    store(center + output, rounded(middle));
+    store(mean + output, rounded((first - middle + shift) * factor));
     // An infinite entry makes all its companions NaN, as it does when they are centered.
-    var[output] = std::isinf(variance) && centered ? NAN : variance * factor * factor;
+    const Reals scaled = variance * factor * factor;
+    store(var + output,
+          rounded(centered ? (variance == double{kInfinity} ? splat<N>(double{NAN}) : scaled)
+                           : scaled));
   }
 
   Reduction reduction;

@@ -5,6 +5,10 @@
 namespace jaxact::pooling {
 namespace {
 
+// A tile's pixels. Short vectors are few, which leaves registers for more.
+template <int N>
+constexpr int kPixels = N == kLanes ? 1 : 4 / kMostVectors<N> * (kLanes == 16 ? 2 : 1);
+
 template <int N, class T>
 struct Max {
   static constexpr bool kIsSum = false;
@@ -22,7 +26,7 @@ struct Max {
     store(dst + out.offset, bit_cast<Floats<N>>(bit_cast<Ints<N>>(state.largest) | state.saw_nan));
   }
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 1>(*this, strip, walk);
+    fold_strip<N, kPixels<N>>(*this, strip, walk);
   }
 
   const T* src;
@@ -49,7 +53,7 @@ struct Argmax {
     store(taps + out.offset, state.tap);
   }
   void operator()(const Strip& strip, Traversal& walk) const {
-    fold_strip<N, 1>(*this, strip, walk);
+    fold_strip<N, kPixels<N>>(*this, strip, walk);
   }
 
   const T* src;
