@@ -414,7 +414,6 @@ _LINEAR = [
         ],
         typical_calls=[
             call((4, 6, 2), (3, 1, 2), (2,), stride=2, padding=1, groups=2),
-            # Each example of the result is large enough for the transposition kernel.
             call((4, 1, 65), (253, 1, 1), (253,), **FIRST),
             call((4, 2, 5), (2, 1, 2), (2,), groups=2, **FIRST),
             call((4, 3, 2, 2), (3, 3, 2, 2), (2,), padding=1),
@@ -515,7 +514,11 @@ _POOLS = [
         windows.sum_pool,
         [_POOL, _GLOBAL, _OVER],
         _BAD_POOLS,
-        typical_calls=[call((4, 5, 4, 2), window=(2, 3), stride=1, dilation=(2, 1), padding=1)],
+        typical_calls=[
+            call((4, 5, 4, 2), window=(2, 3), stride=1, dilation=(2, 1), padding=1),
+            # Each example is large enough for a change of layout to be a primitive.
+            call((4, 5500, 3), window=(3,), **FIRST),
+        ],
         linear=True,
     ),
     Operator(
