@@ -7,12 +7,12 @@ BIN := $(VENV)/bin
 export JAXACT_REQUIRE_KERNELS ?= 1
 
 .PHONY: demo test test-thorough lint docs compare bench models transformers gpu-estimate accuracy
-.PHONY: programs products sparse recurrent pretrained threads kernels gpu-check large sanitize
+.PHONY: programs layouts products sparse recurrent pretrained threads kernels gpu-check large sanitize
 .PRECIOUS: $(VENV)/%.installed
 
 # These run the kernels, and share one build of them.
 demo test test-thorough compare programs bench models transformers accuracy large: kernels
-products sparse recurrent pretrained threads: kernels
+layouts products sparse recurrent pretrained threads: kernels
 
 demo: JAXACT_REQUIRE_KERNELS = 0
 demo: $(VENV)/demo.installed  # Train a network on handwritten digits.
@@ -45,8 +45,11 @@ programs: $(VENV)/programs.installed  # Other people's whole programs, with and 
 bench: $(VENV)/bench.installed  # Operators beside stock JAX and PyTorch.
 	$(BIN)/python bench/speed.py $(ARGS)
 
-models: $(VENV)/bench.installed  # ResNet-18 and MobileNetV2 beside stock JAX and PyTorch.
+models: $(VENV)/bench.installed  # Convolutional networks beside their peers.
 	$(BIN)/python bench/models.py $(ARGS)
+
+layouts: $(VENV)/programs.installed  # Equinox's ResNets beside their channels-last twins.
+	$(BIN)/python bench/layouts.py $(ARGS)
 
 products: $(VENV)/bench.installed  # Few rows against the machine's limit, and gradients beside peers.
 	$(BIN)/python bench/products.py rows $(ARGS)

@@ -7,6 +7,7 @@ nav:
   - Guide:
       - install.md
       - accelerate.md
+      - convolutions.md
       - products.md
       - sparse.md
       - conventions.md

@@ -1,7 +1,8 @@
-"""Times ResNet-18 and MobileNetV2 in Flax, accelerated and not, beside PyTorch and onnxruntime."""
+"""Times convolutional networks in Flax, accelerated and not, beside PyTorch and onnxruntime."""
 
 import argparse
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,14 +12,14 @@ import torch
 from contenders import finished, to_torch
 from libraries import StockJax
 from networks import CLASSES, MODELS, FlaxModel, Layers, flax_variables, in_onnxruntime
-from timing import best_times, keep_freed_memory
+from timing import best_times
 from torch_library import Torch
 from workloads import first_order
 
 import jaxact
 
 Array = Any
-IMAGE, RATE = (224, 224, 3), 1e-3
+RATE = 1e-3
 # Whether it is a training step, and the batch size.
 TASKS = [(False, 8), (False, 1), (True, 8)]
 
@@ -33,7 +34,7 @@ def initial_parameters(model: Any, rng: np.random.Generator) -> list[np.ndarray]
         return parameters[-1]
 
     jax.eval_shape(
-        lambda x: model(Layers(StockJax(), take, False), x), np.zeros((1, *IMAGE), np.float32)
+        lambda x: model(Layers(StockJax(), take, False), x), np.zeros((1, 32, 32, 3), np.float32)
     )
     return parameters
 
@@ -73,6 +74,13 @@ def in_flax(
     return lambda: jax.block_until_ready(compiled(*data))[0], memory
 
 
+def with_constant_weights(model: Any, data: Any) -> Callable[[], Array]:
+    """Inference that closes over the weights, as onnxruntime's does."""
+    variables, x = jax.tree.map(jnp.asarray, (flax_variables(data[0]), data[1]))
+    run = jax.jit(partial(jaxact.accelerate(FlaxModel(model, False).apply), variables))
+    return lambda: run(x).block_until_ready()
+
+
 def in_torch(
     model: Any, training: bool, data: Any, channels_last: bool, compiled: bool
 ) -> Callable[[], Array]:
@@ -108,16 +116,18 @@ def in_torch(
     return run
 
 
-def compare(name: str, peers: list[str], rounds: int) -> Iterator[str]:
+def compare(name: str, peers: list[str], side: int, trains: bool, rounds: int) -> Iterator[str]:
     model, rng = MODELS[name], np.random.default_rng(0)
     parameters = initial_parameters(model, rng)
-    for training, batch in TASKS:
+    for training, batch in (task for task in TASKS if trains or not task[0]):
         targets = np.eye(CLASSES, dtype=np.float32)[rng.integers(CLASSES, size=batch)]
-        data = parameters, rng.standard_normal((batch, *IMAGE), np.float32), targets
+        data = parameters, rng.standard_normal((batch, side, side, 3), np.float32), targets
         calls, memory = {}, {}
         for label, wrap in (("jaxact", jaxact.accelerate), ("jax", lambda fn: fn)):
             if label in ("jaxact", *peers):
                 calls[label], memory[label] = in_flax(model, wrap, training, data)
+        if not training:
+            calls["jaxact, constants"] = with_constant_weights(model, data)
         if "onnxruntime" in peers and not training:
             calls["onnxruntime"] = in_onnxruntime(model, *data[:2])
         if "torch" in peers:
@@ -137,7 +147,7 @@ def compare(name: str, peers: list[str], rounds: int) -> Iterator[str]:
                 f", {memory[label] / 2**20:.0f} MiB of temporaries" if label in memory else ""
             )
             ratio = seconds / times["jaxact"]
-            yield f"  {label:22}{seconds * 1e3:9.1f} ms ({ratio:.2f}×){temporaries}"
+            yield f"  {label:22}{seconds * 1e3:9.2f} ms ({ratio:.2f}×){temporaries}"
 
 
 def main() -> None:
@@ -146,10 +156,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--side", type=int, default=224, help="of the images")
+    parser.add_argument("--inference", action="store_true", help="no training steps")
     args = parser.parse_args()
-    keep_freed_memory()
     for name in args.models:
-        for line in compare(name, args.peers, args.rounds):
+        for line in compare(name, args.peers, args.side, not args.inference, args.rounds):
             print(line, flush=True)
 
 

@@ -113,8 +113,7 @@ def kernel_gradient(
     unmoved: Unmoved = ALL_MOVED,
     bfloat16: bool = False,
 ) -> Array:
-    def call(x: Array, dy: Array, layer: Layer, unmoved: Unmoved) -> Array:
-        shape = layer._replace(outputs_first=unmoved.kernel).kernel_shape
+    def call(x: Array, dy: Array, layer: Layer, unmoved: Unmoved, shape: Shape) -> Array:
         (gradient,) = call_kernel(
             name,
             [x, dy] if bfloat16 else [x.astype(np.float32), dy.astype(np.float32)],
@@ -124,15 +123,13 @@ def kernel_gradient(
         )
         return gradient.astype(dtype)
 
+    shape = layer._replace(outputs_first=unmoved.kernel).kernel_shape
     if bfloat16 or not _is_faster_swapped(layer, unmoved.kernel):
-        return call(x, dy, layer, unmoved)
+        return call(x, dy, layer, unmoved, shape)
+    # That gives a matrix with the outputs first.
     swapped = layer._replace(in_channels=layer.out_channels, out_channels=layer.in_channels)
-    gradient = call(dy, x, swapped, Unmoved(read=unmoved.written, written=unmoved.read))
-    return (
-        gradient.reshape(layer._replace(outputs_first=True).kernel_shape)
-        if unmoved.kernel
-        else gradient.mT
-    )
+    multiply = partial(call, dy, x, swapped, Unmoved(read=unmoved.written, written=unmoved.read))
+    return multiply(shape) if unmoved.kernel else multiply(swapped.kernel_shape).mT
 
 
 def unsupported_precision(layer: Layer) -> str | None:

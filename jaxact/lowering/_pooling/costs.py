@@ -30,7 +30,7 @@ def has_few_terms(
 
 
 # The plain formula of a maximum is XLA's own loop.
-has_few_comparisons = partial(has_few_terms, most=2**12)
+has_few_comparisons = partial(has_few_terms, most=2**11)
 
 
 def is_short(target: Target, x: Shaped, *_: Shaped, geometry: Geometry, **__: object) -> str | None:
