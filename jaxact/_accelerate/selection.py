@@ -41,14 +41,11 @@ def select(graph: Graph, misses: list[Miss]) -> list[Selected]:
     taken = named.taken | fused.taken
     graph.selected = {i: one.swap for i, one in taken.items()}
     joined = _Round(graph, gradients, JOINING, taken)
+    taken = taken | joined.taken
     largest = [
-        *joined.selected,
-        *(one for one in fused.selected if one.arithmetic.isdisjoint(joined.taken)),
-        *(
-            one
-            for one in named.selected
-            if one.arithmetic.isdisjoint(fused.taken) and one.arithmetic.isdisjoint(joined.taken)
-        ),
+        one
+        for one in (*joined.selected, *fused.selected, *named.selected)
+        if all(taken[i] is one for i in one.arithmetic)
     ]
     # A gradient that has a rule of its own is better swapped with its forward pass.
     backward = {i for one in largest for i in one.backward_equations}

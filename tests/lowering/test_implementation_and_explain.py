@@ -17,7 +17,7 @@ from jaxact.lowering._native import library
 from jaxact.primitives._core.uses import lowerings_in
 
 X = np.float32(values((4, 6, 2)))
-WIDE = np.tile(X, 128)  # Enough work for a kernel, on each of four devices too.
+WIDE = np.tile(X, 256)  # Enough work for a kernel, on each of four devices too.
 CONV_KERNELS = [
     f"{name}_kernel" for name in ("plane", "depthwise", "bfloat16", "winograd", "matrix")
 ]

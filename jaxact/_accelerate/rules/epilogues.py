@@ -100,17 +100,11 @@ def after_product(way: Way, graph: Graph) -> Swap | None:
         return product.run(read, tail=tail(read))
 
     swap = match.swap(compute, match.atoms(labels), also_reads=product.operands)
-    plain = product.convolution
-    if (
-        plain is not None
-        and shape_of(y) == shape_of(plain.y)
-        and match.result == match.atoms(labels)
-    ):
+    plain, is_unmoved = product.convolution, match.result == match.atoms(labels)
+    if plain is not None and is_unmoved and shape_of(y) == shape_of(plain.y):
+        added = [x.source for x in match.operands.values() if x.constant is None]
         with_tail = plain._replace(
-            others=[
-                *plain.others,
-                *(x.source for x in match.operands.values() if x.constant is None),
-            ],
+            others=[*plain.others, *added],
             y=y,
             call=lambda read: plain.call(read, tail(read)),
             has_residual=residual is not None,

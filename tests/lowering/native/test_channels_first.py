@@ -36,11 +36,13 @@ def test_nothing_is_transposed_in_either_pass(window, stride, groups):
         return jnp.moveaxis(y, -1, 1)
 
     def both_passes(fn):
-        return jax.value_and_grad(lambda *a: jnp.sin(fn(*a)).sum(), (0, 1))
+        gradients = jax.grad(lambda *a: jnp.sin(fn(*a)).sum(), (0, 1))
+        # XLA copies a program's result if it has chosen another place for its unit axes.
+        return lambda *a: [gradient.ravel() for gradient in gradients(*a)]
 
     assert not large_transpositions(both_passes(first), x, kernel)
     assert large_transpositions(both_passes(last), x, kernel)
-    assert_close(*(jax.jit(both_passes(fn))(x, kernel)[1] for fn in (first, last)), 2e-5)
+    assert_close(*(jax.jit(both_passes(fn))(x, kernel) for fn in (first, last)), 2e-5)
 
 
 @pytest.mark.parametrize("pool", [eqx.nn.MaxPool2d(3, 2, 1), eqx.nn.AvgPool2d(2, 2)])

@@ -61,7 +61,14 @@ class Convolution {
       layer.transform_inputs<Form::inputs>(task[x_], tiles, channels, task[moved_], task[inputs_]);
       const bool is_last = slice + 1 == slices;
       const Range next = channel_part(layer.in, (slice + 1) % slices);
-      const float* residual = epilogues_(task).residual;
+      const Range next_tiles = is_last ? layer.block((block + 1) % layer.blocks) : tiles;
+      Fetch first{};
+      if (is_last) {
+        const float* residual = epilogues_(task).residual;
+        first = layer.dst.fetch(residual ? residual : task[y_], layer.outputs_of(tiles), columns);
+      } else if (reads_kernel) {
+        first = kernel_fetch(task[kernel_], next, columns);
+      }
       const PointProducts products{
           .a = task[inputs_],
           .sources = {kChannels},
@@ -71,13 +78,8 @@ class Convolution {
           .packed_rows = kChannels,
           .sums = task[sums_],
           .sums_point = kTilePoint,
-          .first_fetch = !is_last
-                             ? (reads_kernel ? kernel_fetch(task[kernel_], next, columns) : Fetch{})
-                         : residual ? layer.dst.fetch(residual, layer.outputs_of(tiles), columns)
-                                    : layer.dst.fetch(task[y_], layer.outputs_of(tiles), columns),
-          .last_fetch = layer.src.fetch(
-              task[x_], layer.inputs_of(is_last ? layer.block((block + 1) % layer.blocks) : tiles),
-              next),
+          .first_fetch = first,
+          .last_fetch = layer.src.fetch(task[x_], layer.inputs_of(next_tiles), next),
       };
       if (!products.packed) return;
       Form::multiply(products, tiles.size(), columns.size(), slice > 0);

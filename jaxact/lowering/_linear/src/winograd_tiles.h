@@ -57,25 +57,19 @@ struct Images {
   // The hardware follows neither so many planes, nor a strip of each pixel. Of channels-first
   // data, this has the frame's first image.
   Fetch fetch(const float* data, const Frame& frame, Range channels) const {
-    constexpr Index kParts = 7;
-    if (frame.rows.size() == 0) return {};
-    const Index first = frame.rows.start * width + frame.columns.start;
-    data += layout.offset(first) + channels.start * layout.channel_step;
-    const Index rows = layout.channels_first
-                           ? std::min(frame.rows.size(), height - frame.rows.start % height)
-                           : frame.rows.size();
-    if (frame.columns.size() < width) {
-      const Index step = width * layout.pixel_step;
-      if (layout.channels_first)
-        return {data, rows, step, channels.size(), frame.columns.size(), layout.channel_step};
-      return {data, rows, step, frame.columns.size(), channels.size(), layout.pixel_step};
+    constexpr Index kParts = kPoints - 9;  // The other points fetch a kernel's taps.
+    const Index length = frame.columns.size(), plane = layout.channel_step;
+    data += layout.offset(frame.rows.start * width + frame.columns.start) + channels.start * plane;
+    if (!layout.channels_first) {
+      const Index rows = frame.rows.size(), pitch = layout.pixel_step;
+      if (length < width) return {data, rows, width * pitch, length, channels.size(), pitch};
+      const Index pixels = ceil_div(rows * width, kParts);
+      return {data, kParts, pixels * pitch, pixels, channels.size(), pitch};
     }
-    const Index lines = layout.channels_first ? channels.size() : rows * width;
-    const Index pitch = std::max(layout.channel_step, layout.pixel_step),
-                each = ceil_div(lines, kParts);
-    return {
-        data, kParts, each * pitch, each, layout.channels_first ? rows * width : channels.size(),
-        pitch};
+    const Index rows = std::min(frame.rows.size(), height - frame.rows.start % height);
+    if (length < width) return {data, rows, width, channels.size(), length, plane};
+    const Index planes = ceil_div(channels.size(), kParts);
+    return {data, kParts, planes * plane, planes, rows * width, plane};
   }
 
   Index height, width;
