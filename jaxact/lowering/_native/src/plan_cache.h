@@ -1,7 +1,6 @@
 // Remembers plans by their kernels and attributes. Planning takes longer than a small call's work.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -40,7 +39,8 @@ class PlanCache {
     Plan plan;
   };
 
-  std::array<std::shared_ptr<Entry>, 512> entries_;
+  // Not in the thread's own storage, which is small.
+  std::vector<std::shared_ptr<Entry>> entries_ = std::vector<std::shared_ptr<Entry>>(512);
 };
 
 }  // namespace jaxact
