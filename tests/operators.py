@@ -516,8 +516,8 @@ _POOLS = [
         _BAD_POOLS,
         typical_calls=[
             call((4, 5, 4, 2), window=(2, 3), stride=1, dilation=(2, 1), padding=1),
-            # Each example is large enough for a change of layout to be a primitive.
-            call((4, 5500, 3), window=(3,), **FIRST),
+            # Each example of the result is large enough for a change of layout to be a primitive.
+            call((4, 8, 2), window=(2,), stride=1, padding=1030, **FIRST),
         ],
         linear=True,
     ),

@@ -169,9 +169,10 @@ void multiply_few_columns_tile(const Product& p, Index first_row) {
     }
   }
   unroll<R * C>([&](int i) JAXACT_INLINE {
-    float* c = p.c + p.targets[first_row + i / C];
-    const float sum = sum_lanes(sums[i / C][i % C]) + (p.bias ? p.bias : c)[i % C];
-    c[i % C] = p.epilogue ? p.epilogue.of_one(sum, i % C, c - p.c + i % C) : sum;
+    const Index column = i % C, element = p.targets[first_row + i / C] + column;
+    const float earlier = p.bias ? p.bias[column] : p.c[element];
+    const float sum = sum_lanes(sums[i / C][column]) + earlier;
+    p.c[element] = p.epilogue ? p.epilogue.of_one(sum, column, element) : sum;
   });
 }
 
