@@ -49,12 +49,19 @@ def _read_and_written(role: Role, layer: Layer) -> tuple[int, int]:
     return channels[::-1] if role == "data" else channels
 
 
+def only_scales(role: Role, target: Target, *_: Shaped, layer: Layer, **__: object) -> str | None:
+    is_scaling = role == "forward" and layer.is_depthwise and layer.geometry.is_pointwise
+    return "XLA fuses a mere multiplication with its neighbours" if is_scaling else None
+
+
 def matrix_kernel_loses(
     role: Role, target: Target, data: Shaped, *_: Shaped, layer: Layer, **__: object
 ) -> str | None:
     read, written = _read_and_written(role, layer)
     if role != "kernel" and written == 1 and read > _LONGEST_VECTOR:
         return None
+    if reason := only_scales(role, target, layer=layer):
+        return reason
     if layer.is_matrix and min(read, written) == 1:
         return "XLA is faster with a vector"
     if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:
@@ -138,6 +145,8 @@ def plane_kernel_loses(
         is_large = fills_vectors(geometry) and vectors >= _LEAST_PLANAR_VECTORS
     else:
         is_large = fills_vectors(geometry)
+    if reason := only_scales(role, target, layer=layer):
+        return reason
     if not is_large:
         return "the image is too small to fill the vectors"
     if unmoved.read:

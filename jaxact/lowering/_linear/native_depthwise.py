@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxact.lowering._activations.epilogue import Epilogue
 from jaxact.lowering._core.arrays import to_rank
 from jaxact.lowering._core.dispatch import Target
+from jaxact.lowering._linear.costs import only_scales
 from jaxact.lowering._linear.groups import repeat_channels, sum_channels, swap_channels
 from jaxact.lowering._linear.native import declines
 from jaxact.lowering._linear.products import with_epilogue
@@ -110,6 +111,8 @@ def _declines(
     return declines(target, *operands, layer=layer, dtype=dtype)
 
 
-FORWARD = native_candidate("depthwise_kernel", with_epilogue(_convolve), _declines)
+FORWARD = native_candidate(
+    "depthwise_kernel", with_epilogue(_convolve), _declines, partial(only_scales, "forward")
+)
 DATA_GRADIENT = native_candidate("depthwise_kernel", with_epilogue(_data_gradient), _declines)
 KERNEL_GRADIENT = native_candidate("depthwise_kernel", _kernel_gradient, _declines)

@@ -43,22 +43,26 @@ void pack_transposed(const Layer& l, const float* kernel, const Panel& panel, fl
 
 // These two take one of [output][input][tap].
 
+// It reads a vector's worth of outputs at a time, which are as many streams as the hardware
+// follows.
 void pack_forward_by_output(const Layer& l, const float* kernel, const Panel& panel, float* to) {
-  constexpr Index kTerms = 64;
-  alignas(kCacheLineBytes) float rows[kTerms * kColumns];
+  constexpr Index kTerms = 32, kTermsAhead = 128;
+  alignas(kCacheLineBytes) float rows[kTerms * kLanes];
   const Index width = panel.width();
-  const float* from = kernel + panel.column * l.depth;
-  for (Index first = 0, channel = 0, tap = 0; first < l.depth; first += kTerms) {
-    const Index count = std::min(kTerms, l.depth - first);
-    for (Index c = 0; c < panel.columns; ++c) {
-      for (Index i = 0; i < kTerms; i += kLineFloats) {
-        prefetch_to_l2(from + c * l.depth + first + kTerms + i);
+  for (Index c = 0; c < panel.columns; c += kLanes) {
+    const Index lanes = std::min<Index>(kLanes, panel.columns - c);
+    const float* from = kernel + (panel.column + c) * l.depth;
+    if (lanes < kLanes) std::fill_n(rows, kTerms * kLanes, 0.f);
+    for (Index first = 0, channel = 0, tap = 0; first < l.depth; first += kTerms) {
+      const Index count = std::min(kTerms, l.depth - first);
+      for (Index i = 0; i < lanes * kTerms; i += kLineFloats) {
+        prefetch_to_l2(from + i / kTerms * l.depth + first + kTermsAhead + i % kTerms);
       }
-    }
-    transpose_matrix(from + first, panel.columns, count, l.depth, rows, kColumns);
-    for (Index i = 0; i < count; ++i) {
-      pack_row(rows + i * kColumns, panel, to + (tap * l.in + channel) * width);
-      if (++tap == l.windows.taps) tap = 0, ++channel;
+      transpose_matrix(from + first, lanes, count, l.depth, rows, kLanes);
+      for (Index i = 0; i < count; ++i) {
+        store(to + (tap * l.in + channel) * width + c, load<kLanes>(rows + i * kLanes));
+        if (++tap == l.windows.taps) tap = 0, ++channel;
+      }
     }
   }
 }
