@@ -25,6 +25,8 @@ def _declines(target: Target, x: Shaped, **_: object) -> str | None:
 def _gradient_declines(
     target: Target, dy: Shaped, *, geometry: Geometry, **_: object
 ) -> str | None:
+    if target.setting.implementation != "auto":
+        return overruled(target)
     if max(geometry.dilation) > 1:
         return "XLA may take the wrong entry of a dilated window"
     return inline.SUM_GRADIENT.declines(target, dy, geometry=geometry)

@@ -197,7 +197,7 @@ POOLS = """
 import jax.numpy as jnp, jaxact
 
 pool = lambda x: jaxact.max_pool(x, (2,))
-x = jnp.arange(4.0)[:, None] * jnp.ones(256)
+x = jnp.arange(4.0)[:, None] * jnp.ones(2048)
 (record,) = jaxact.explain(pool, x)
 print(pool(x)[:, 0], record.implementation, jaxact.load_native(), record.declined.get("native"))
 """
