@@ -6,6 +6,7 @@ The tests check that each assumption holds.
 import contextlib
 import copy
 import dataclasses
+import operator
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -19,7 +20,16 @@ import jaxlib
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental import checkify
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    Var,
+    primitives,
+    set_current_trace,
+)
 from jax.interpreters import mlir, partial_eval, xla
 
 # Workarounds.
@@ -183,6 +193,43 @@ def add_checks(
         return rules.nan_error_check(primitive, *context, error, enabled, *operands, **params)
 
     rules.error_checks[primitive] = rule
+
+
+# Partial evaluation, whose tables of rules are not documented.
+
+
+def dependent_results(jaxpr: Jaxpr, among: Sequence[bool]) -> list[bool]:
+    """For each result, whether it depends on one of the arguments that are marked."""
+    places = range(len(jaxpr.outvars))
+    taken = (partial_eval.dce_jaxpr(jaxpr, [j == i for j in places])[1] for i in places)
+    return [any(map(operator.and_, arguments, among)) for arguments in taken]
+
+
+def add_rules_of_a_wrapper(primitive: Primitive, alone: Callable[[JaxprEqn], Jaxpr]) -> None:
+    """For a primitive that stands for one equation. Its parameter `jaxpr` is `alone` of that.
+
+    Results that nothing reads are dropped. If some are known while others are not, it is unwrapped.
+    """
+
+    def prune(*args: Any) -> tuple[list[bool], JaxprEqn | None]:
+        *wanted, equation = args  # From jax 0.12 on, two arguments say what is wanted.
+        (inner,) = equation.params["jaxpr"].eqns
+        inner = inner.replace(invars=equation.invars, outvars=equation.outvars)
+        taken, left = partial_eval.dce_rules[inner.primitive](*wanted, inner)
+        if left is None:
+            return taken, None
+        params = {**equation.params, "jaxpr": alone(left)}
+        return taken, equation.replace(invars=left.invars, outvars=left.outvars, params=params)
+
+    def evaluate_partly(trace: Any, *tracers: Any, **params: Any) -> Any:
+        is_unknown = [not trace.to_jaxpr_tracer(x).is_known() for x in tracers]
+        if not any(is_unknown) or all(dependent_results(params["jaxpr"], is_unknown)):
+            return trace.default_process_primitive(primitive, tracers, params)
+        with set_current_trace(trace):
+            return jax.core.eval_jaxpr(params["jaxpr"], (), *tracers)
+
+    partial_eval.dce_rules[primitive] = prune
+    partial_eval.custom_partial_eval_rules[primitive] = evaluate_partly
 
 
 # Traces.

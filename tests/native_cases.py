@@ -229,6 +229,24 @@ def attention(rng, queries, group):
     return attend, shapes[: rng.integers(3, 5)]
 
 
+def recurrent(rng, width):
+    """A masked GRU, of either layout and direction."""
+    rows, steps = rng.choice([1, 2, 7, 13, 100]), rng.integers(4, 9)
+    is_reversed, is_transposed = rng.random(2) < 0.5
+
+    def fn(u, bias, xs):
+        def step(h, x):
+            z = h @ (u.T if is_transposed else u) + bias
+            r, keep, n = jnp.split(z / width + x, 3, axis=1)
+            new = jnp.tanh(jax.nn.sigmoid(r) * n) + jax.nn.sigmoid(keep) * (h - 1)
+            return (jnp.where(x[:, :1] > -1, new, h),) * 2
+
+        return jax.lax.scan(step, xs[0, :, :width], xs, reverse=bool(is_reversed))[1]
+
+    weights = (3 * width, width) if is_transposed else (width, 3 * width)
+    return jaxact.accelerate(fn), [weights, (1, 3 * width), (steps, rows, 3 * width)]
+
+
 def cases(rng):
     """One case of each kind."""
 
@@ -297,6 +315,7 @@ def cases(rng):
         (*with_residual(rng, channels(), channels(), jax.nn.relu, layout()), "matrix_kernel"),
         (*with_residual(rng, 16, 4 + channels(), jax.nn.silu, layout()), "matrix_kernel"),
         (*with_residual(rng, channels(), 64 + channels(), jnp.tanh, layout()), "winograd_kernel"),
+        recurrent(rng, 19 + channels()),
         (every_activation, [(rng.integers(1, 3000),)]),
         (partial(jaxact.group_norm, groups=1, activation="silu"), [data]),
         (lambda x: jaxact.batch_norm(x, axis=1, activation="tanh")[0], [data]),
@@ -391,6 +410,7 @@ def check_rounds(seed, rounds):
 def assert_all_ran(ran):
     idle = set(library.loaded().kernels) - ran
     if not machine.current().fuses_multiply_add:  # The activations' kernels need that.
+        idle -= {"recurrence"}
         idle = {name for name in idle if not name.startswith(tuple(a.name for a in DECLARATIONS))}
     assert not idle, idle
     print(f"{library.status().library.isa}: all {len(ran)} kernels agree")

@@ -42,12 +42,16 @@ TAIL = """
 }}  // namespace
 
 Loop* value_loop(Index number) {{
-{cases}  return nullptr;
+{values}  return nullptr;
+}}
+
+Loop* gradient_loop(Index number) {{
+{gradients}  return nullptr;
 }}
 
 }}  // namespace jaxact
 """
-CASE = "  if (number == {number}) return loop<{name}_value, Use::kValue>;\n"
+CASE = "  if (number == {number}) return loop<{formula}, Use::{use}>;\n"
 LONGEST_EXPRESSION = 36
 
 INFIX = {
@@ -169,17 +173,20 @@ def variants() -> Iterator[tuple[Activation, dict[str, bool]]]:
 
 
 def source() -> str:
-    kernels, cases = "", ""
+    kernels, values, gradients = "", "", ""
     for activation, options in variants():
         name = native.kernel_name(activation, options)
+        number = native.loop_number(activation, options)
+        use = "kPiecewiseSlope" if activation.is_piecewise_linear else "kSlope"
         kernels += KERNELS.format(
             name=name,
-            use="kPiecewiseSlope" if activation.is_piecewise_linear else "kSlope",
+            use=use,
             value=function(f"{name}_value", partial(portable.value, activation, **options)),
             slope=function(f"{name}_slope", partial(portable.slope, activation, **options)),
         )
-        cases += CASE.format(name=name, number=native.loop_number(activation, options))
-    return HEAD + kernels + TAIL.format(cases=cases)
+        values += CASE.format(number=number, formula=f"{name}_value", use="kValue")
+        gradients += CASE.format(number=number, formula=f"{name}_slope", use=use)
+    return HEAD + kernels + TAIL.format(values=values, gradients=gradients)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ from jaxact import _compat
 from jaxact._accelerate import calls, loops, stacks
 from jaxact._accelerate.context import Context, Refusal, current_report
 from jaxact._accelerate.graph import Graph
-from jaxact._accelerate.loops.tangents import with_rule
+from jaxact._accelerate.loops import recurrence
+from jaxact._accelerate.loops.tangents import Finish, with_rule
 from jaxact._accelerate.misses import Miss, Misses, name_of
 from jaxact._accelerate.replacing import replaced
 from jaxact._accelerate.selection import select
@@ -64,14 +65,16 @@ def _with_loop_rewrites(equation: JaxprEqn, graph: Graph, misses: Misses) -> Jax
     else:
         misses.inner[_marked(loop.value, context).misses] = equation
         entered = StandIn(equation, swapped(loop.value)).equation(equation.invars, equation.outvars)
-    if context.order > 0 or not loop.suits_gradients:
-        return entered
+    # The kernel also takes the place of JAX's products and activations.
+    is_ruled_out = any(context.objection(family, equation) for family in ("dense", "activation"))
+    finish = Finish(swapped, operator.call if is_ruled_out else recurrence.in_kernels)
 
     def value(*operands: Array) -> Sequence[Array]:
-        return _compat.bind_again(entered, operands)
+        return finish.in_kernels(lambda: _compat.bind_again(entered, operands))
 
-    run = partial(with_rule, value, loop, swapped)
-    return StandIn(equation, run).equation(equation.invars, equation.outvars)
+    has_rule = context.order == 0 and loop.suits_gradients
+    run = partial(with_rule, value, loop, finish) if has_rule else value
+    return StandIn(equation, run).equation(entered.invars, equation.outvars)
 
 
 def _entered(equation: JaxprEqn, graph: Graph, misses: Misses) -> JaxprEqn:

@@ -144,7 +144,7 @@ def test_a_backward_loop_is_given_no_stack_that_others_imply():
 
     def stacks(fn):
         jaxpr = partial_eval.dce_jaxpr(_compat.open_jaxpr(jax.make_jaxpr(fn)(*args)), True)[0]
-        first = next(e for e in jaxpr.eqns if e.primitive.name == "scan")
+        first = next(e for e in jaxpr.eqns if e.primitive.name in ("scan", "jaxact_recurrence"))
         return sum(y.aval.shape == (200, *STATE) for y in first.outvars)
 
     args = arrays(SQUARE, STATE)

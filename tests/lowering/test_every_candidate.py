@@ -153,7 +153,9 @@ def test_the_cases_reach_every_candidate():
     }
     # And test_separable_blocks.py has these.
     blocks = {("separable_conv", name) for name in ("separable_kernel", "decomposition")}
-    assert missed == cudnn | like_jax | blocks | FOR_A_TPU
+    # And test_recurrence.py these.
+    loops = {("recurrence", name) for name in ("recurrence_kernel", "scan")}
+    assert missed == cudnn | like_jax | blocks | loops | FOR_A_TPU
 
 
 @each(CASES)

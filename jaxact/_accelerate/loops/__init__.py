@@ -13,13 +13,11 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxact import _compat
 from jaxact._accelerate.graph import Graph, is_float
 from jaxact._accelerate.loops import layout, offsets, residuals, siblings
-from jaxact._accelerate.loops.body import Loop, bytes_of, read_scan
+from jaxact._accelerate.loops.body import SCOPE, Loop, bytes_of, read_scan
 from jaxact._accelerate.loops.schedule import Schedule
-
-# Any loop may take so many more bytes.
-_FREE_BYTES = 2**16
 
 
 class Rewritten:
@@ -30,10 +28,9 @@ class Rewritten:
 
     @functools.cached_property
     def value(self) -> ClosedJaxpr | None:
-        """None if the loop is best as it is. It may add as much memory as its stacks take."""
+        """None if the loop is best as it is."""
         loop = self._loop
-        room = _FREE_BYTES + loop.length * bytes_of(*loop.sliced, *loop.stacked)
-        schedule = Schedule(siblings.merged(loop, room), room)
+        schedule = Schedule(siblings.merged(loop, loop.room), loop.room)
         return jax.make_jaxpr(schedule.run)(*self._avals) if schedule.moves_anything else None
 
     @functools.cached_property
@@ -59,7 +56,7 @@ _known = weakref.WeakKeyDictionary()
 
 def rewritten(scan: JaxprEqn, graph: Graph) -> Rewritten | None:
     """The same object for the same loop, so that JAX can reuse what it has compiled for it."""
-    if scan.primitive.name != "scan":
+    if scan.primitive.name != "scan" or SCOPE in _compat.scopes(scan):
         return None
     context = graph.context.at(scan)
     if context.objection("loop", scan):
@@ -70,6 +67,7 @@ def rewritten(scan: JaxprEqn, graph: Graph) -> Rewritten | None:
     key = context, origins, *(scan.params[name] for name in ("length", "reverse", "unroll")), *avals
     if key not in known:
         loop = read_scan(scan, context)
-        loop = loop and layout.rows_first(residuals.recomputed(loop, origins))
-        known[key] = None if loop is None else Rewritten(loop, avals)
+        known[key] = None
+        if loop is not None and (loop.layers or loop.outer_products):
+            known[key] = Rewritten(layout.rows_first(residuals.recomputed(loop, origins)), avals)
     return known[key]

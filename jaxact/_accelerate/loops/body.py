@@ -33,6 +33,8 @@ _CURVES = {"tanh", "logistic", "exp", "log", "erf", "erfc", "sin", "cos", "max",
 # A step's product is fast enough with more rows, and cheap enough with fewer weights.
 _MOST_ROWS, _LEAST_WEIGHTS = 256, 2**10
 _LEAST_STEPS = 4
+# Any loop may take so many more bytes.
+_FREE_BYTES = 2**16
 
 
 class Kind(enum.IntEnum):
@@ -60,6 +62,12 @@ class Product(NamedTuple):
     @property
     def result(self) -> Any:
         return self.equation.outvars[0]
+
+    @property
+    def summed_axes(self) -> tuple[int, int]:
+        """That of the data and that of the weights, if it sums along just one."""
+        summed, _ = self.equation.params["dimension_numbers"]
+        return summed[1 - self.side][0], summed[self.side][0]
 
     @property
     def rows(self) -> int:
@@ -99,6 +107,11 @@ class Loop:
             read = [kinds[x] for x in read_by([equation]) if x in kinds]
             kinds.update(dict.fromkeys(equation.outvars, max(read)) if read else {})
         return kinds
+
+    @property
+    def room(self) -> int:
+        """The bytes that a rewrite may add: as many as the stacks take."""
+        return _FREE_BYTES + self.length * bytes_of(*self.sliced, *self.stacked)
 
     def kind(self, atom: Any) -> Kind:
         return self._kinds.get(atom, Kind.FIXED) if isinstance(atom, Var) else Kind.FIXED
@@ -233,9 +246,9 @@ def argument_counts(scan: JaxprEqn) -> tuple[int, int] | None:
 
 
 def read_scan(scan: JaxprEqn, context: Context) -> Loop | None:
-    """None unless it is a pure loop on whole arrays, with a product that is worth moving."""
+    """None unless it is a pure loop of some steps, which carries floats, on whole arrays."""
     body, length = _compat.open_jaxpr(scan.params["jaxpr"]), scan.params["length"]
-    if scan.effects or body.constvars or SCOPE in _compat.scopes(scan):
+    if scan.effects or body.constvars:
         return None
     if (counts := argument_counts(scan)) is None or not is_static(length) or length < _LEAST_STEPS:
         return None
@@ -259,5 +272,4 @@ def read_scan(scan: JaxprEqn, context: Context) -> Loop | None:
         blank=_compat.open_jaxpr(_compat.with_arguments(body, [], [])).replace(outvars=[]),
     )
     # Without a carry it is a `lax.map`, which is there to keep the steps' arrays apart.
-    is_recurrent = any(map(is_float, loop.carried))
-    return loop if is_recurrent and (loop.layers or loop.outer_products) else None
+    return loop if any(map(is_float, loop.carried)) else None

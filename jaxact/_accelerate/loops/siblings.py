@@ -36,19 +36,13 @@ def _families(loop: Loop, share: Callable[[Product], Hashable]) -> Iterator[list
     return (family for family in families.values() if len(family) > 1)
 
 
-def _summed_axes(layer: Product) -> tuple[int, int]:
-    """That of the data, and that of the weights."""
-    summed, _ = layer.equation.params["dimension_numbers"]
-    return summed[1 - layer.side][0], summed[layer.side][0]
-
-
 def _multiply(like: Product, data: Array, weights: Array) -> Array:
     return _compat.bind_again(like.equation, [data, weights] if like.side else [weights, data])[0]
 
 
 def _with_one_input(loop: Loop) -> Loop:
     def together(like: Product, data: Array, *weights: Array) -> Sequence[Array]:
-        axis = 1 - _summed_axes(like)[1]
+        axis = 1 - like.summed_axes[1]
         y = _multiply(like, data, jnp.concatenate(weights, axis))
         return lax.split(y, [each.shape[axis] for each in weights], y.ndim - 1 if like.side else 0)
 
@@ -65,7 +59,7 @@ def _with_one_input(loop: Loop) -> Loop:
 
 def _with_one_sum(loop: Loop) -> Loop:
     def total(family: Sequence[Product], *arrays: Array) -> Array:
-        count, axes = len(family), _summed_axes(family[0])
+        count, axes = len(family), family[0].summed_axes
         data, weights = map(jnp.concatenate, (arrays[:count], arrays[count : 2 * count]), axes)
         return reduce(lax.add, arrays[2 * count :], _multiply(family[0], data, weights))
 

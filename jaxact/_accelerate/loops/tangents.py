@@ -1,7 +1,7 @@
 """The derivative rule of a loop, which runs the programs of offsets.py for a gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,18 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxact import _compat
 from jaxact._accelerate.loops.offsets import Programs
+from jaxact._accelerate.loops.perturbed import Perturbed
 from jaxact.lowering._core.setting import current_setting, use_setting
 from jaxact.primitives._core.derivatives import along
 
 Function: TypeAlias = Callable[..., Sequence[Array]]
+
+
+class Finish(NamedTuple):
+    """What is still to be done to the rule's programs."""
+
+    swapped: Callable[[ClosedJaxpr], Function]  # Makes the other swaps, before a derivative.
+    in_kernels: Callable[..., Any]  # After it, calls a function with its loops as kernels.
 
 
 class Derivable(Protocol):
@@ -25,9 +33,9 @@ class Derivable(Protocol):
 
 
 def with_rule(
-    value: Function, loop: Derivable, swapped: Callable[[ClosedJaxpr], Function], *operands: Array
+    value: Function, loop: Derivable, finish: Finish, *operands: Array
 ) -> Sequence[Array]:
-    """Calls `value`, which runs the loop, with that rule. `swapped` makes a program's other swaps.
+    """Calls `value`, which runs the loop, with that rule.
 
     The rule keeps each step's arrays, as a gradient does anyway and forward mode does not. One that
     is traced later, as under `jit`, cannot tell which it serves. It then keeps them only if the
@@ -38,12 +46,12 @@ def with_rule(
     def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
         point, directions = ([arrays[i] for i in moving] for arrays in (primals, tangents))
-        perturbed = _Perturbed()
+        perturbed = Perturbed()
         with use_setting(setting):
             is_gradient = any(map(_compat.is_being_linearized, directions))
             if is_gradient or (has_returned and loop.has_stacks):
                 results, slopes = _deferring(
-                    loop.for_gradients, swapped, perturbed, primals, moving, directions
+                    loop.for_gradients, finish, perturbed, primals, moving, directions
                 )
             else:
                 fn = along(lambda *operands: perturbed.noted(value(*operands)), primals, moving)
@@ -57,38 +65,16 @@ def with_rule(
     return results
 
 
-class _Perturbed:
-    """Learns which of a function's results have tangents. `jax.jvp` gives the others zeros."""
-
-    def __init__(self) -> None:
-        self.indices: list[int] = []
-
-    def noted(self, results: Sequence[Array]) -> list[Array]:
-        def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-            self.indices = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-            return list(primals), list(tangents)
-
-        identity = jax.custom_jvp(lambda *arrays: list(arrays))
-        identity.defjvp(rule, symbolic_zeros=True)
-        return identity(*results)
-
-    def with_symbolic_zeros(self, results: Sequence[Array], tangents: Sequence[Array]) -> list[Any]:
-        return [
-            tangents[i] if i in self.indices else SymbolicZero(jax.typeof(y).to_tangent_aval())
-            for i, y in enumerate(results)
-        ]
-
-
 def _deferring(
     traced: Programs,
-    swapped: Callable[[ClosedJaxpr], Function],
-    perturbed: _Perturbed,
+    finish: Finish,
+    perturbed: Perturbed,
     primals: Sequence[Array],
     moving: Sequence[int],
     directions: Sequence[Array],
 ) -> tuple[list[Array], list[Array]]:
-    read_parameters, run, sums = map(swapped, traced)
-    point, trained = [primals[i] for i in moving], _Perturbed()
+    read_parameters, run, sums = map(finish.swapped, traced)
+    point, trained = [primals[i] for i in moving], Perturbed()
     fn = along(lambda *operands: trained.noted(read_parameters(*operands)), primals, moving)
     parameters, slopes = jax.jvp(fn, point, list(directions))
     zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in traced.sums.out_avals]
@@ -100,8 +86,10 @@ def _deferring(
         return perturbed.noted(results[:count]), results[count:]
 
     offsets = zeros if trained.indices else []
-    results, linear, data = jax.linearize(with_offsets, point, offsets, has_aux=True)
+    results, linear, data = finish.in_kernels(
+        lambda: jax.linearize(with_offsets, point, offsets, has_aux=True)
+    )
     if offsets:
         at, towards = ([arrays[i] for i in trained.indices] for arrays in (parameters, slopes))
         _, offsets = jax.jvp(along(sums, [*parameters, *data], trained.indices), at, towards)
-    return results, linear(list(directions), list(offsets))
+    return results, finish.in_kernels(lambda: linear(list(directions), list(offsets)))

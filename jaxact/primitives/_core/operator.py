@@ -58,6 +58,7 @@ def define(
     merge: Merge | None = None,
     only_selects: bool = False,
     decomposes_to_share: bool = False,
+    batch: Callable[..., tuple[Results, Results]] | None = None,
 ) -> "Operator":
     """Builds the primitive `jaxact_<name>`.
 
@@ -76,13 +77,14 @@ def define(
       only_selects: whether it does no arithmetic, so that `checkify` lets a NaN pass through it.
       decomposes_to_share: whether a `vmap` that shares large `batched` operands maps the last
         candidate instead. Transposed, the primitive would give each example a cotangent of them.
+      batch: a batching rule as JAX takes it, for a primitive that none of this describes.
     """
     forms = Forms(candidates, inline or candidates[-1].run, splits, merge)
     operator = Operator(name, shape_rule, forms, jvp, transpose, batched, multiple_results)
     primitive = operator.primitive
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(operator._abstract_eval)
-    batching.primitive_batchers[primitive] = partial(operator._batch, decomposes_to_share)
+    batching.primitive_batchers[primitive] = batch or partial(operator._batch, decomposes_to_share)
     # JAX drops `custom_jvp` rules in places, such as second derivatives through `scan`, so the
     # primitive carries the same rule itself.
     ad.primitive_jvps[primitive] = partial(operator._jvp, ad.Zero)

@@ -74,8 +74,9 @@ def uses_in(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> Iterator[Use]:
             params = dict(equation.params)
             setting, vmaps = params.pop("setting"), params.pop("vmaps")
             yield Use(operator, _compat.operand_avals(equation), setting, vmaps, params)
-        for inner in _compat.inner_jaxprs(equation):
-            yield from uses_in(inner)
+        else:
+            for inner in _compat.inner_jaxprs(equation):
+                yield from uses_in(inner)
 
 
 def lowerings_in(

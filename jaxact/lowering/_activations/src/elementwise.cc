@@ -23,14 +23,15 @@ void run_through_buffers(Loop* run, const T* x, const T* dy, T* out, Range range
 
 }  // namespace
 
-void apply_in_place(Loop* run, float* values, Index count) {
+void apply(Loop* run, const float* x, const float* dy, float* out, Index count) {
   const Index whole = count / kStep * kStep;
-  run(values, nullptr, values, whole);
+  run(x, dy, out, whole);
   if (whole == count) return;
-  float rest[kStep] = {};
-  convert(values + whole, count - whole, rest);
-  run(rest, nullptr, rest, kStep);
-  convert(rest, count - whole, values + whole);
+  float rest[kStep] = {}, cotangents[kStep] = {};
+  convert(x + whole, count - whole, rest);
+  convert(dy + whole, count - whole, cotangents);
+  run(rest, cotangents, rest, kStep);
+  convert(rest, count - whole, out + whole);
 }
 
 void plan_elementwise(Attributes& attributes, Plan& plan, Loop* run, bool gradient) {

@@ -35,11 +35,12 @@ void loop(const float* x, const float* dy, float* out, Index count) {
   }
 }
 
-// The loop of an activation's value, by the number that native.py gives it; or null.
+// The loops of an activation, by the number that native.py gives it; or null.
 Loop* value_loop(Index number);
+Loop* gradient_loop(Index number);
 
-// Applies a value's loop to any number of values.
-void apply_in_place(Loop* run, float* values, Index count);
+// Applies a loop to any number of values. A value's loop ignores `dy`.
+void apply(Loop* run, const float* x, const float* dy, float* out, Index count);
 
 // (x) -> y, or for a gradient (dy, x) -> dx.
 void plan_elementwise(Attributes& attributes, Plan& plan, Loop* run, bool gradient);

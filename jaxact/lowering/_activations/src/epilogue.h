@@ -29,7 +29,7 @@ struct Epilogue {
 
   // The rest, for outputs that have been stored.
   void finish(float* values, Index count) const {
-    if (curve) apply_in_place(curve, values, count);
+    if (curve) apply(curve, values, values, values, count);
   }
 
   // The same, for channels that count from `first`.

@@ -504,4 +504,25 @@ Loop* value_loop(Index number) {
   return nullptr;
 }
 
+Loop* gradient_loop(Index number) {
+  if (number == 2951491362) return loop<celu_slope, Use::kSlope>;
+  if (number == 1484419521) return loop<elu_slope, Use::kSlope>;
+  if (number == 546224245) return loop<gelu_slope, Use::kSlope>;
+  if (number == 2535213321) return loop<gelu_approximate_slope, Use::kSlope>;
+  if (number == 380246035) return loop<hard_sigmoid_slope, Use::kPiecewiseSlope>;
+  if (number == 1309789414) return loop<hard_swish_slope, Use::kSlope>;
+  if (number == 1518172924) return loop<hard_tanh_slope, Use::kPiecewiseSlope>;
+  if (number == 1530279054) return loop<leaky_relu_slope, Use::kPiecewiseSlope>;
+  if (number == 149884668) return loop<log_sigmoid_slope, Use::kSlope>;
+  if (number == 3900031794) return loop<mish_slope, Use::kSlope>;
+  if (number == 1195974616) return loop<relu_slope, Use::kPiecewiseSlope>;
+  if (number == 2516019693) return loop<relu6_slope, Use::kPiecewiseSlope>;
+  if (number == 4294277309) return loop<selu_slope, Use::kSlope>;
+  if (number == 807548523) return loop<sigmoid_slope, Use::kSlope>;
+  if (number == 4142891481) return loop<silu_slope, Use::kSlope>;
+  if (number == 2398166938) return loop<softrelu_slope, Use::kSlope>;
+  if (number == 874243715) return loop<tanh_slope, Use::kSlope>;
+  return nullptr;
+}
+
 }  // namespace jaxact

@@ -1,0 +1,1 @@
+"""The kernel that runs a whole recurrent loop, and the programs that it takes."""
