@@ -54,7 +54,9 @@ struct Weights {
 
 struct Tables {
   Tables(Attributes& attributes, Plan& plan)
-      : steps(attributes.integer("steps")), rows(attributes.integer("rows")), packs(attributes.flag("packs")) {
+      : steps(attributes.integer("steps")),
+        rows(attributes.integer("rows")),
+        packs(attributes.flag("packs")) {
     auto type = [](Index is_bool) { return is_bool ? Type::kBool : Type::kF32; };
     read_table(attributes, "operands", 2, [&](const Index* row) {
       operands.push_back({plan.operand(type(row[0]), row[1]).index, row[0] > 0, row[1]});

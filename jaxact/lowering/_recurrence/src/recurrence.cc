@@ -102,8 +102,8 @@ class Recurrence {
 const Kernel kRecurrence("recurrence", [](Attributes& attributes, Plan& plan) {
   const auto loop = std::make_shared<const Recurrence>(attributes, plan);
   if (loop->packing_tasks() > 0) {
- plan.add_stage(loop->packing_tasks(), [=](const Task& task) { loop->pack(task); });
-}
+    plan.add_stage(loop->packing_tasks(), [=](const Task& task) { loop->pack(task); });
+  }
   plan.add_stage(loop->tasks(), [=](const Task& task) { loop->compute(task); });
 });
 
