@@ -215,7 +215,8 @@ def add_rules_of_a_wrapper(primitive: Primitive, alone: Callable[[JaxprEqn], Jax
         *wanted, equation = args  # From jax 0.12 on, two arguments say what is wanted.
         (inner,) = equation.params["jaxpr"].eqns
         inner = inner.replace(invars=equation.invars, outvars=equation.outvars)
-        taken, left = partial_eval.dce_rules[inner.primitive](*wanted, inner)
+        rule: Callable[..., Any] = partial_eval.dce_rules[inner.primitive]
+        taken, left = rule(*wanted, inner)
         if left is None:
             return taken, None
         params = {**equation.params, "jaxpr": alone(left)}

@@ -16,7 +16,7 @@ import jaxact
 from jaxact import _compat, accelerate
 from jaxact.lowering._native import machine
 from jaxact.lowering._recurrence import native
-from jaxact.lowering._recurrence.program import Instruction, Matrix, Operation, Program
+from jaxact.lowering._recurrence.program import Instruction, Matrix, Opcode, Program
 
 # As many rows as columns, so that no shape tells them apart.
 STEPS, WIDTH = 5, 36
@@ -328,7 +328,7 @@ def test_only_what_reads_an_argument_depends_on_it():
     assert _compat.dependent_results(jaxpr, [True, False]) == [True, False, False]
 
 
-LOAD = Instruction(Operation.LOAD, 0, (), (0, 0, 0, 4, 1))
+LOAD = Instruction(Opcode.LOAD, 0, (), (0, 0, 0, 4, 1))
 
 
 @pytest.mark.parametrize(
@@ -338,11 +338,11 @@ LOAD = Instruction(Operation.LOAD, 0, (), (0, 0, 0, 4, 1))
         (LOAD._replace(numbers=(0, 0, 1, 4, 1)), "beyond an array"),
         (LOAD._replace(numbers=(1, 0, 0, 4, 1)), "does not have"),
         (LOAD._replace(target=2), "does not have"),
-        (Instruction(Operation.STORE, None, (1,), (0, 0, 0, 4, 1)), "beyond an array"),
-        (Instruction(Operation.COPY, 0, (1,), (1, 0, 4, 1)), "beyond a register"),
-        (Instruction(Operation.ADD, 0, (0, 1)), "registers differ"),
-        (Instruction(Operation.PRODUCT, 1, (0,), (0,)), "does not match"),
-        (Instruction(Operation.VALUE, 0, (0,), (1,)), "no such activation"),
+        (Instruction(Opcode.STORE, None, (1,), (0, 0, 0, 4, 1)), "beyond an array"),
+        (Instruction(Opcode.COPY, 0, (1,), (1, 0, 4, 1)), "beyond a register"),
+        (Instruction(Opcode.ADD, 0, (0, 1)), "registers differ"),
+        (Instruction(Opcode.PRODUCT, 1, (0,), (0,)), "does not match"),
+        (Instruction(Opcode.VALUE, 0, (0,), (1,)), "no such activation"),
         (Instruction(99, 0), "no such operation"),
     ],
 )

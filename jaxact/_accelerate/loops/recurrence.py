@@ -106,7 +106,7 @@ def _alone(scan: _Scan) -> Jaxpr:
     old, body = scan.equation, _compat.open_jaxpr(scan.equation.params["jaxpr"])
     operands, results = ([Var(x.aval) for x in atoms] for atoms in (old.invars, old.outvars))
     blank = _compat.open_jaxpr(_compat.with_arguments(body, operands, []))
-    return blank.replace(eqns=[old.replace(invars=operands, outvars=results)], outvars=results)
+    return blank.replace(eqns=[old.replace(invars=[*operands], outvars=results)], outvars=results)
 
 
 @functools.lru_cache(maxsize=64)

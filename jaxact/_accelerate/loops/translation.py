@@ -17,19 +17,19 @@ from jaxact.lowering._activations.declaration import Activation
 from jaxact.lowering._activations.native import loop_number
 from jaxact.lowering._recurrence import native
 from jaxact.lowering._recurrence.builder import Builder, Columns, InOperand
-from jaxact.lowering._recurrence.program import Matrix, Operation, Strides
+from jaxact.lowering._recurrence.program import Matrix, Opcode, Strides
 from jaxact.primitives._activations.operators import DECLARATIONS
 
 _BINARY = {
-    **dict.fromkeys(("add", "add_any"), Operation.ADD),
-    "sub": Operation.SUBTRACT,
-    **dict.fromkeys(("mul", "and"), Operation.MULTIPLY),
-    "div": Operation.DIVIDE,
-    **dict.fromkeys(("max", "or"), Operation.MAXIMUM),
-    "min": Operation.MINIMUM,
-    "lt": Operation.LESS,
-    "le": Operation.AT_MOST,
-    "eq": Operation.EQUAL,
+    **dict.fromkeys(("add", "add_any"), Opcode.ADD),
+    "sub": Opcode.SUBTRACT,
+    **dict.fromkeys(("mul", "and"), Opcode.MULTIPLY),
+    "div": Opcode.DIVIDE,
+    **dict.fromkeys(("max", "or"), Opcode.MAXIMUM),
+    "min": Opcode.MINIMUM,
+    "lt": Opcode.LESS,
+    "le": Opcode.AT_MOST,
+    "eq": Opcode.EQUAL,
 }
 _MIRRORED = {"gt": "lt", "ge": "le"}
 # A row's value stays what it is. `Rows` checks their axes.
@@ -171,23 +171,23 @@ class Translation:
         if name in _MIRRORED:
             return apply(_BINARY[_MIRRORED[name]], *reversed(operands))
         if name == "select_n" and len(operands) == 3:
-            return apply(Operation.SELECT, *operands)
+            return apply(Opcode.SELECT, *operands)
         if name == "neg":
-            return apply(Operation.MULTIPLY, x, one(-1))
+            return apply(Opcode.MULTIPLY, x, one(-1))
         if name == "not":
-            return apply(Operation.SUBTRACT, one(1), x)
+            return apply(Opcode.SUBTRACT, one(1), x)
         if name == "ne":
-            return apply(Operation.SUBTRACT, one(1), apply(Operation.EQUAL, *operands))
+            return apply(Opcode.SUBTRACT, one(1), apply(Opcode.EQUAL, *operands))
         if name == "square" or (name == "integer_pow" and params["y"] == 2):
-            return apply(Operation.MULTIPLY, x, x)
+            return apply(Opcode.MULTIPLY, x, x)
         if name == "one_minus_square":
-            factors = (apply(sign, one(1), x) for sign in (Operation.ADD, Operation.SUBTRACT))
-            return apply(Operation.MULTIPLY, *factors)
+            factors = (apply(sign, one(1), x) for sign in (Opcode.ADD, Opcode.SUBTRACT))
+            return apply(Opcode.MULTIPLY, *factors)
         activation, order = _activation(name), params.get("order", 0)
         is_plain = not params.get("accuracy") and not getattr(params.get("vmaps"), "levels", ())
         if activation is None or not is_plain or order > 1 or len(operands) > order + 1:
             raise NoKernel(f"the kernel does not have this {name}")
-        operation = Operation.SLOPE if order else Operation.VALUE
+        operation = Opcode.SLOPE if order else Opcode.VALUE
         return apply(operation, *operands, numbers=(loop_number(activation, params),))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxact.lowering._recurrence.program import (
     Instruction,
     Matrix,
-    Operation,
+    Opcode,
     Program,
     Strides,
     with_shared_registers,
@@ -52,7 +52,7 @@ class Builder:
         return self._whole(carry)
 
     def entrywise(
-        self, operation: Operation, *operands: Columns, numbers: tuple[int, ...] = ()
+        self, operation: Opcode, *operands: Columns, numbers: tuple[int, ...] = ()
     ) -> Columns:
         width = max(x.width for x in operands)
         return self._emit(operation, width, [x.spread(width) for x in operands], numbers)
@@ -60,9 +60,7 @@ class Builder:
     def product(self, data: Columns, matrix: Matrix) -> Columns:
         if matrix not in self._matrices:
             self._matrices.append(matrix)
-        return self._emit(
-            Operation.PRODUCT, matrix.columns, [data], (self._matrices.index(matrix),)
-        )
+        return self._emit(Opcode.PRODUCT, matrix.columns, [data], (self._matrices.index(matrix),))
 
     def joined(self, parts: Sequence[Columns]) -> Columns:
         target, start = self._new(sum(part.width for part in parts)), 0
@@ -74,7 +72,7 @@ class Builder:
 
     def store(self, value: Columns, result: int, strides: Strides, *, is_last: bool) -> None:
         """In each step, or for a carry after the last one."""
-        store = Instruction(Operation.STORE, None, (self._register(value),), (result, 0, *strides))
+        store = Instruction(Opcode.STORE, None, (self._register(value),), (result, 0, *strides))
         (self._after if is_last else self._each_step).append(store)
 
     def update(self, values: Sequence[Columns]) -> None:
@@ -112,7 +110,7 @@ class Builder:
 
     def _emit(
         self,
-        operation: Operation,
+        operation: Opcode,
         width: int,
         operands: Sequence[Columns],
         numbers: tuple[int, ...],
@@ -126,7 +124,7 @@ def _move(value: Columns, target: int, start: int = 0) -> Instruction:
     """Only a register's columns can go to a later `start`."""
     if isinstance(value.home, int):
         numbers = start, value.start, value.width, value.stride
-        return Instruction(Operation.COPY, target, (value.home,), numbers)
+        return Instruction(Opcode.COPY, target, (value.home,), numbers)
     operand, (step, row, column) = value.home
     place = operand, value.start * column, step, row, value.stride * column
-    return Instruction(Operation.LOAD, target, (), place)
+    return Instruction(Opcode.LOAD, target, (), place)

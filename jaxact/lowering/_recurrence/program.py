@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Operation(enum.IntEnum):
+class Opcode(enum.IntEnum):
     """src/instructions.h has the same numbers. The comments give an instruction's `numbers`."""
 
     LOAD = 0  # The operand, an offset and its strides.
@@ -31,7 +31,7 @@ class Operation(enum.IntEnum):
 
 
 class Instruction(NamedTuple):
-    operation: Operation
+    operation: Opcode
     target: int | None
     sources: tuple[int, ...] = ()
     numbers: tuple[int, ...] = ()
@@ -82,7 +82,7 @@ def with_shared_registers(program: Program) -> Program:
 
     for i, one in enumerate(program.each_step):
         dead = [r for r in dict.fromkeys(one.sources) if last_use[r] == i and r not in kept]
-        may_overwrite = one.operation not in (Operation.COPY, Operation.PRODUCT)
+        may_overwrite = one.operation not in (Opcode.COPY, Opcode.PRODUCT)
         release(dead if may_overwrite else [])
         if one.target is not None and one.target not in names:
             width = program.widths[one.target]

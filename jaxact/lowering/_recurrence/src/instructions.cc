@@ -141,44 +141,44 @@ Run decode_run(const Index* words, const Tables& tables) {
   const Register &to = entry(tables.registers, words[1]), &a = entry(tables.registers, words[2]),
                  &b = entry(tables.registers, words[3]), &c = entry(tables.registers, words[4]);
   const Index* numbers = words + 5;
-  require(words[0] <= static_cast<Index>(Operation::kSelect), "there is no such operation");
-  switch (static_cast<Operation>(words[0])) {
-    case Operation::kLoad: {
+  require(words[0] <= static_cast<Index>(Opcode::kSelect), "there is no such operation");
+  switch (static_cast<Opcode>(words[0])) {
+    case Opcode::kLoad: {
       const Place place(tables.operands, numbers, tables, to.width);
       return place.array.is_bool ? load_from<Bool>(place, to) : load_from<float>(place, to);
     }
-    case Operation::kStore: {
+    case Opcode::kStore: {
       const Place place(tables.results, numbers, tables, a.width);
       return place.array.is_bool ? store_to<Bool>(place, a) : store_to<float>(place, a);
     }
-    case Operation::kCopy:
+    case Opcode::kCopy:
       return copy(to, a, numbers);
-    case Operation::kProduct:
+    case Opcode::kProduct:
       return multiply(to, a, entry(tables.matrices, numbers[0]));
-    case Operation::kValue:
+    case Opcode::kValue:
       return activation(value_loop(numbers[0]), to, a, a);
-    case Operation::kSlope:
+    case Opcode::kSlope:
       return activation(gradient_loop(numbers[0]), to, b, a);
-    case Operation::kAdd:
+    case Opcode::kAdd:
       return entrywise([](V x, V y) { return x + y; }, to, a, b);
-    case Operation::kSubtract:
+    case Opcode::kSubtract:
       return entrywise([](V x, V y) { return x - y; }, to, a, b);
-    case Operation::kMultiply:
+    case Opcode::kMultiply:
       return entrywise([](V x, V y) { return x * y; }, to, a, b);
-    case Operation::kDivide:
+    case Opcode::kDivide:
       return entrywise([](V x, V y) { return x / y; }, to, a, b);
     // These two keep a NaN on either side.
-    case Operation::kMaximum:
+    case Opcode::kMaximum:
       return entrywise([](V x, V y) { return (x > y) | (x != x) ? x : y; }, to, a, b);
-    case Operation::kMinimum:
+    case Opcode::kMinimum:
       return entrywise([](V x, V y) { return (x < y) | (x != x) ? x : y; }, to, a, b);
-    case Operation::kLess:
+    case Opcode::kLess:
       return entrywise([](V x, V y) { return truth(x < y); }, to, a, b);
-    case Operation::kAtMost:
+    case Opcode::kAtMost:
       return entrywise([](V x, V y) { return truth(x <= y); }, to, a, b);
-    case Operation::kEqual:
+    case Opcode::kEqual:
       return entrywise([](V x, V y) { return truth(x == y); }, to, a, b);
-    case Operation::kSelect:
+    case Opcode::kSelect:
       break;
   }
   return entrywise([](V which, V no, V yes) { return which != 0 ? yes : no; }, to, a, b, c);
@@ -187,7 +187,7 @@ Run decode_run(const Index* words, const Tables& tables) {
 }  // namespace
 
 Instruction decode(const Index* words, const Tables& tables) {
-  return {words[0] == static_cast<Index>(Operation::kProduct), decode_run(words, tables)};
+  return {words[0] == static_cast<Index>(Opcode::kProduct), decode_run(words, tables)};
 }
 
 }  // namespace jaxact::recurrence

@@ -5,7 +5,7 @@
 
 namespace jaxact::recurrence {
 
-enum class Operation {
+enum class Opcode {
   kLoad,
   kStore,
   kCopy,
