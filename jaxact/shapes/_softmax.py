@@ -38,11 +38,14 @@ def _per_row(x: Abstract, axes: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(x.axes[axis] for axis in other_axes(len(x.axes), axes))
 
 
-def logsumexp(name: str, x: Abstract, *, axes: Sequence[int], **_: object) -> list[Abstract]:
-    """The result, and each row's `rest`."""
+def logsumexp(
+    name: str, x: Abstract, *, axes: Sequence[int], saves_softmax: bool = False, **_: object
+) -> list[Abstract]:
+    """The result, and each row's `rest` or else its softmax."""
     expect_kind(name, np.floating, x=x)
     kept = _per_row(x, axes)
-    return [Abstract(kept, x.dtype), Abstract(kept, accumulator_type(x.dtype))]
+    saved = Abstract(x.axes if saves_softmax else kept, accumulator_type(x.dtype))
+    return [Abstract(kept, x.dtype), saved]
 
 
 def is_class(labels: Shaped) -> bool:

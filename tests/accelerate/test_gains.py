@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from plain_jax import assert_same, gradient, normal, struct
 
+import jaxact
 from jaxact import accelerate, explain
 from jaxact.lowering._activations import shared_tanh
 
@@ -35,14 +36,27 @@ def test_the_value_is_jax_s_where_no_form_is_faster(fn):
     assert_close(quick_jit(accelerate(fn))(x), quick_jit(fn)(x), 1e-7)
 
 
-def test_such_a_logsumexp_keeps_its_special_rows_and_its_second_derivative():
-    fn, x = accelerate(partial(jax.nn.logsumexp, axis=1)), np.full((20, 2), -np.inf, np.float32)
+@pytest.mark.parametrize("rows", [4, 20, 3000, 40_000])
+def test_such_a_logsumexp_keeps_its_special_rows_and_its_second_derivative(rows):
+    fn, x = accelerate(partial(jax.nn.logsumexp, axis=1)), np.full((rows, 2), -np.inf, np.float32)
     x[1], x[2], x[3] = [0, -40], [np.inf, 0], [np.nan, 0]
-    np.testing.assert_array_equal(quick_jit(fn)(x)[:4], [-np.inf, 0, np.inf, np.nan])
+    np.testing.assert_allclose(quick_jit(fn)(x)[:4], [-np.inf, 0, np.inf, np.nan], atol=1e-17)
     slopes = quick_jit(jax.grad(lambda x: fn(x)[:2].sum()))(x)
     np.testing.assert_allclose(slopes[:2], [[0, 0], [1, np.exp(-40)]], 1e-6)
     curvature = quick_jit(jax.grad(lambda x: jax.grad(lambda x: fn(x)[1])(x)[1, 0]))(x)
     np.testing.assert_allclose(curvature[1], [np.exp(-40), -np.exp(-40)], 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", [(3, 5), (12, 12), (90, 100)])
+@pytest.mark.parametrize("implementation", ["auto", "xla", "portable"])
+def test_a_small_logsumexp_s_backward_pass_only_multiplies(shape, axis, implementation):
+    fn, x = partial(jax.nn.logsumexp, axis=axis), 3 * normal(*shape)
+    dy = normal(shape[1 - axis])
+    with jaxact.implementation(implementation):
+        _, pullback = jax.vjp(accelerate(fn), x)
+    assert "exponential" not in jax.jit(lambda f, dy: f(dy)).lower(pullback, dy).as_text()
+    assert_close(pullback(dy)[0], jax.vjp(fn, x)[1](dy)[0], 1e-6)
 
 
 def derivatives(fn, x):

@@ -6,7 +6,7 @@ from functools import partial
 from jax import Array
 
 from jaxact.lowering._activations import cpu, gpu, native, portable
-from jaxact.lowering._activations.declaration import Activation
+from jaxact.lowering._activations.declaration import Activation, Length
 from jaxact.lowering._core.dispatch import Candidate
 
 
@@ -17,8 +17,8 @@ def for_formula(activation: Activation, formula: Callable[..., Array]) -> list[C
     if activation.jax_is_as_good and formula is portable.value:
         own.append(cpu.jax_formula(activation.inline))
     kernels = [native.candidate(activation)] if activation.native else []
-    # A piecewise linear formula is best left for XLA to copy into whatever reads it.
-    loops = [] if activation.is_piecewise_linear else [cpu.one_loop(plain)]
+    # A short formula is best left for XLA to copy into whatever reads it.
+    loops = [] if activation.length is Length.SHORT else [cpu.one_loop(plain)]
     return [
         *own,
         *kernels,

@@ -1,6 +1,6 @@
 """The ways to compute each primitive of softmax, in the order in which they are asked."""
 
-from jaxact.lowering._core.dispatch import CPU, Candidate, of_gradient
+from jaxact.lowering._core.dispatch import CPU, Candidate, first_reason, of_gradient
 from jaxact.lowering._softmax import few_passes, losses, native, native_losses, portable, row_chain
 
 SOFTMAX = [
@@ -47,7 +47,7 @@ LOGSUMEXP_GRADIENT = [
         "jax_formula",
         losses.logsumexp_gradient_like_jax,
         CPU,
-        of_gradient(losses.only_like_jax),
+        first_reason(losses.needs_rest, of_gradient(losses.only_like_jax)),
     ),
     Candidate("portable", losses.logsumexp_gradient),
 ]

@@ -2,7 +2,8 @@
 
 The forward pass saves one number for each row: `rest`, the sum of `exp(x - top)` less the 1 of the
 largest entry. Unlike the sum or its logarithm, it keeps its digits in a confident row. The backward
-pass finds `top` again.
+pass finds `top` again. With `saves_softmax`, logsumexp saves its whole softmax instead, so that the
+backward pass is one multiplication.
 """
 
 import math
@@ -14,7 +15,7 @@ from jax import Array, lax
 
 from jaxact.lowering._core.arrays import to_rank, widen
 from jaxact.lowering._core.dispatch import Target
-from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift, sum_in_parts
+from jaxact.lowering._softmax.portable import DOMINANT, row_sum, shift, softmax, sum_in_parts
 from jaxact.shapes._core.dtypes import accumulator_type, widest_accumulator
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import is_static
@@ -32,11 +33,14 @@ def _rest(shifted: Array, axes: Sequence[int]) -> Array:
     return ties - 1 + rest
 
 
-def logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
+def logsumexp(
+    x: Array, *, save: int, axes: Sequence[int], saves_softmax: bool = False, **_: object
+) -> list[Array]:
     top = _top(x, axes)
     rest = _rest(shift(widen(x), top), axes)
-    results = (top + jnp.log1p(rest)).astype(x.dtype), rest
-    return [jnp.squeeze(result, axes) for result in results[: 1 + save]]
+    y = jnp.squeeze(top + jnp.log1p(rest), axes).astype(x.dtype)
+    saved = softmax(widen(x), axes=axes) if saves_softmax else jnp.squeeze(rest, axes)
+    return [y, saved][: 1 + save]
 
 
 def _finite_top(x: Array, axes: Sequence[int]) -> Array:
@@ -44,12 +48,19 @@ def _finite_top(x: Array, axes: Sequence[int]) -> Array:
     return jnp.where(jnp.isfinite(top), top, 0)
 
 
-def logsumexp_like_jax(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
+def logsumexp_like_jax(
+    x: Array, *, save: int, axes: Sequence[int], saves_softmax: bool = False, **_: object
+) -> list[Array]:
     """With one sum in place of two. A result near 0 is then only as accurate as JAX's."""
     top = _finite_top(x, axes)
-    total = jnp.exp(x - top).sum(axes)
-    rest = jnp.where(total == np.inf, np.nan, total - 1)
-    return [jnp.log(total) + jnp.squeeze(top, axes), rest][: 1 + save]
+    terms = jnp.exp(x - top)
+    total = terms.sum(axes)
+    known = jnp.where(total == np.inf, np.nan, total)
+    if saves_softmax:
+        saved = terms * jnp.expand_dims(jnp.where(total == 0, 0, 1 / known), axes)
+    else:
+        saved = known - 1
+    return [jnp.log(total) + jnp.squeeze(top, axes), saved][: 1 + save]
 
 
 def logsumexp_gradient_like_jax(
@@ -67,10 +78,22 @@ def only_like_jax(target: Target, x: Shaped, *, like_jax: bool = False, **_: obj
     return "on so few values the accurate formula is as fast" if is_tiny else None
 
 
+def needs_rest(target: Target, *_: Shaped, saves_softmax: bool = False, **__: object) -> str | None:
+    return "the forward pass has saved the softmax" if saves_softmax else None
+
+
 def logsumexp_gradient(
-    dy: Array, x: Array, rest: Array, *, axes: Sequence[int], **_: object
+    dy: Array,
+    x: Array,
+    saved: Array,
+    *,
+    axes: Sequence[int],
+    saves_softmax: bool = False,
+    **_: object,
 ) -> list[Array]:
-    factor = jnp.expand_dims(widen(dy) / (1 + rest), axes)
+    if saves_softmax:
+        return [jnp.where(saved == 0, 0, jnp.expand_dims(widen(dy), axes) * saved).astype(x.dtype)]
+    factor = jnp.expand_dims(widen(dy) / (1 + saved), axes)
     dx = factor * jnp.exp(shift(widen(x), _top(x, axes)))
     return [jnp.where(x == -np.inf, 0, dx).astype(x.dtype)]
 

@@ -1,14 +1,15 @@
 """Logsumexp and cross-entropy through their kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxact.lowering._core.arrays import widen
-from jaxact.lowering._core.dispatch import Target, of_gradient
+from jaxact.lowering._core.dispatch import Target, first_reason, of_gradient
 from jaxact.lowering._native.call import (
     call_kernel,
     is_bfloat16,
@@ -17,7 +18,7 @@ from jaxact.lowering._native.call import (
     unsupported_type,
 )
 from jaxact.lowering._softmax import native
-from jaxact.lowering._softmax.losses import masked, targets
+from jaxact.lowering._softmax.losses import masked, needs_rest, targets
 from jaxact.shapes._core.operands import Shaped
 from jaxact.shapes._core.sizes import INT32_MAX
 from jaxact.shapes._softmax import NO_CLASS, LossOperands, is_class
@@ -45,15 +46,28 @@ def _per_row(x: Array, axes: Sequence[int]) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(np.delete(x.shape, axes).tolist(), np.float32)
 
 
-def _logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
-    y, rest = call_kernel("logsumexp", [x], [_per_row(x, axes)] * 2, **_rows(x, min(axes)))
-    return [y.astype(x.dtype), rest][: 1 + save]
+def _logsumexp(
+    kernel: Callable[[Array, Sequence[int]], list[Array]],
+    x: Array,
+    *,
+    save: int,
+    axes: Sequence[int],
+    saves_softmax: bool = False,
+    **_: object,
+) -> list[Array]:
+    y, saved = kernel(x, axes)
+    if save and saves_softmax:
+        saved = native.value(widen(x), log=False, axes=axes)
+    return [y.astype(x.dtype), saved][: 1 + save]
 
 
-def _column_logsumexp(x: Array, *, save: int, axes: Sequence[int], **_: object) -> list[Array]:
+def _along_rows(x: Array, axes: Sequence[int]) -> list[Array]:
+    return call_kernel("logsumexp", [x], [_per_row(x, axes)] * 2, **_rows(x, min(axes)))
+
+
+def _along_columns(x: Array, axes: Sequence[int]) -> list[Array]:
     slabs, results = native.slabs_of(x.shape, axes), [_per_row(x, axes)] * 2
-    y, rest = call_kernel("column_logsumexp", [x], results, **slabs, bfloat16=is_bfloat16(x))
-    return [y.astype(x.dtype), rest][: 1 + save]
+    return call_kernel("column_logsumexp", [x], results, **slabs, bfloat16=is_bfloat16(x))
 
 
 def _column_logsumexp_gradient(
@@ -150,19 +164,21 @@ def _cross_entropy_loses(target: Target, x: LossOperands[Shaped], **_: object) -
 
 
 COLUMN_LOGSUMEXP = native_candidate(
-    "column_kernel", _column_logsumexp, _columns_decline, _logsumexp_loses
+    "column_kernel", partial(_logsumexp, _along_columns), _columns_decline, _logsumexp_loses
 )
 COLUMN_LOGSUMEXP_GRADIENT = native_candidate(
     "column_kernel",
     _column_logsumexp_gradient,
-    of_gradient(_columns_decline),
+    first_reason(needs_rest, of_gradient(_columns_decline)),
     of_gradient(_logsumexp_loses),
 )
-LOGSUMEXP = native_candidate("row_kernel", _logsumexp, _logsumexp_declines, _logsumexp_loses)
+LOGSUMEXP = native_candidate(
+    "row_kernel", partial(_logsumexp, _along_rows), _logsumexp_declines, _logsumexp_loses
+)
 LOGSUMEXP_GRADIENT = native_candidate(
     "row_kernel",
     _logsumexp_gradient,
-    of_gradient(_logsumexp_declines),
+    first_reason(needs_rest, of_gradient(_logsumexp_declines)),
     of_gradient(_logsumexp_loses),
 )
 CROSS_ENTROPY = native_candidate(

@@ -92,6 +92,8 @@ def relu6(x: Operand) -> Array:
 
 
 def _leaky_relu(x: Array, alpha: float | Array) -> Array:
+    if isinstance(alpha, float):  # The default, which is neither 0 nor infinite.
+        return jnp.where(x > 0, x, alpha * x)
     # A slope of 0 must give 0 at -inf.
     x = jnp.where((alpha == 0) & (x == -jnp.inf), 0, x)
     # AVX-512 skips a multiplication by a selected 1. A subnormal x compares equal to 0, so it is

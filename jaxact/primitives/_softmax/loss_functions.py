@@ -38,6 +38,9 @@ from jaxact.shapes._core.errors import ShapeError
 from jaxact.shapes._core.sizes import INT32_MAX, Shape, is_empty, known_less, other_axes
 from jaxact.shapes._softmax import IGNORED, NO_CLASS, LossOperands, is_class
 
+# Fewer values stay in the cache, where a backward pass reads them faster than it computes them.
+_LEAST_RECOMPUTED = 2**16
+
 
 def logsumexp(
     x: Operand, axis: Axes = None, keepdims: bool = False, where: Operand | None = None
@@ -80,9 +83,10 @@ def checked_logsumexp(
     data = widen(x) if is_float8(x.dtype) else x  # It may have no -inf to mask with.
     if where is not None:
         data = jnp.where(as_mask("logsumexp", where, x.shape), data, -np.inf)
-    y = loss_operators.logsumexp(
-        data, axes=axes, **({"like_jax": True} if like_jax else {})
-    ).astype(x.dtype)
+    options = {}
+    if like_jax:
+        options = {"like_jax": True, "saves_softmax": known_less(x.size, _LEAST_RECOMPUTED)}
+    y = loss_operators.logsumexp(data, axes=axes, **options).astype(x.dtype)
     return weak_like(jnp.expand_dims(y, axes) if keepdims else y, x)
 
 

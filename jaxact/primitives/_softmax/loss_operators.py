@@ -6,6 +6,7 @@ primitives, whose derivatives do not cancel in a confident row.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +40,9 @@ def _logsumexp_jvp(
     return _moving_like_logsumexp(*primals, axes), (p * jnp.where(p == 0, 0, *tangents)).sum(axes)
 
 
-def _logsumexp(x: Array, *, axes: Sequence[int], **_: object) -> list[Array]:
-    y, rest = losses.logsumexp(lax.stop_gradient(widen(x)), save=1, axes=axes)
-    return [(y + _moving_like_logsumexp(widen(x), axes)).astype(x.dtype), rest]
+def _logsumexp(x: Array, *, axes: Sequence[int], **params: Any) -> list[Array]:
+    y, saved = losses.logsumexp(lax.stop_gradient(widen(x)), save=1, axes=axes, **params)
+    return [(y + _moving_like_logsumexp(widen(x), axes)).astype(x.dtype), saved]
 
 
 def _cross_entropy(operands: LossOperands[Array], *, axis: int) -> list[Array]:

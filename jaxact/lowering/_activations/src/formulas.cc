@@ -214,8 +214,7 @@ const Kernel hard_tanh_kernel("hard_tanh", plan_value<hard_tanh_value>);
 const Kernel hard_tanh_grad_kernel("hard_tanh_grad", plan_gradient<hard_tanh_slope, Use::kPiecewiseSlope>);
 
 JAXACT_INLINE inline Values leaky_relu_value(const Values& x) {
-  const auto v0 = select((x > 0.0f), 1.0f, select((x == 0.0f), 0.0f, 0.01f));
-  return (x * v0);
+  return select((x > 0.0f), x, (0.01f * x));
 }
 
 JAXACT_INLINE inline Values leaky_relu_slope(const Values& x) {
