@@ -125,6 +125,10 @@ def _has_overlapping_sums(equations: Sequence[JaxprEqn]) -> bool:
     return False
 
 
+def _is_table(equations: Sequence[JaxprEqn]) -> bool:
+    return any(equation.primitive in (lax.sin_p, lax.cos_p) for equation in equations)
+
+
 def _gpu_refusals() -> list[Refusal]:
     unless = "so it is swapped only if only= lists its family"
     slower = f"on a GPU jaxact's is slower, {unless}"
@@ -139,7 +143,9 @@ def _gpu_refusals() -> list[Refusal]:
 def _platform_refusals(platform: str, choice: Choice) -> list[Refusal]:
     if platform in dispatch.CPU:
         return []
-    always = [Refusal(family, "JAX's is slow only on a CPU") for family in _ONLY_ON_CPU]
+    needless = "JAX's is slow only on a CPU"
+    always = [Refusal(family, needless) for family in _ONLY_ON_CPU]
+    always.append(Refusal("activation", needless, _is_table))
     if platform in ("gpu", *dispatch.GPU):
         return always if choice.has_only else [*always, *_gpu_refusals()]
     reason = f"jaxact has no form that is tuned for {platform}"

@@ -13,6 +13,7 @@ from plain_jax import assert_same, gradient, normal, struct
 
 import jaxact
 from jaxact import accelerate, explain
+from jaxact._accelerate.context import Report, reporting_to
 from jaxact.lowering._activations import shared_tanh
 
 
@@ -233,3 +234,47 @@ def test_no_closure_is_stale(inner):
         factors.append(2 * factors[-1])
         forget()
         assert_close([fast(x), fast_jitted(x), jitted(x)], [fn(x)] * 3)
+
+
+# Tables of sines and cosines.
+
+
+def rotated(x, frequencies):
+    angles = jnp.arange(x.shape[1])[:, None] * frequencies
+    cos, sin = (2 * f(angles)[:, None].astype(x.dtype) for f in (jnp.cos, jnp.sin))
+    return x * cos + jnp.roll(x, 16, -1) * sin
+
+
+def test_a_broadcast_sine_is_computed_once_with_the_same_bits():
+    args = normal(2, 48, 6, 32), normal(32)
+    text = jax.jit(accelerate(rotated)).lower(*args).compile().as_text()
+    loops = [loop for loop in text.split("\n\n") if "sine(" in loop]
+    assert loops and not any("[2,48,6,32]" in loop for loop in loops)
+
+    def broadcast(x):
+        return jnp.broadcast_to(jnp.sin(x), (200, 32))
+
+    x = jnp.asarray(args[1]).at[:4].set(jnp.array([-0.0, np.inf, np.nan, 1e30]))
+    np.testing.assert_array_equal(jax.jit(accelerate(broadcast))(x), jax.jit(broadcast)(x))
+
+
+def test_a_table_has_its_derivatives():
+    def loss(x, frequencies):
+        return (rotated(x, frequencies) ** 3).mean()
+
+    args, both = (normal(2, 48, 6, 32), normal(32) / 48), partial(jax.grad, argnums=(0, 1))
+    want = quick_jit(both(loss))(*args)
+    assert_close(quick_jit(both(accelerate(loss)))(*args), want, 1e-5)
+    assert_close(quick_jit(accelerate(both(loss)))(*args), want, 1e-5)
+
+
+def test_other_sines_are_left_as_they_are():
+    def is_fenced(fn, *args):
+        return "reduce_precision" in str(jax.make_jaxpr(fn)(*args))
+
+    large = normal(2, 48, 6, 32), normal(32)
+    assert is_fenced(accelerate(rotated), *large)
+    assert not is_fenced(accelerate(rotated, skip="activation"), *large)
+    assert not is_fenced(accelerate(rotated), normal(1, 200, 1, 32), normal(32))
+    with reporting_to(Report("cuda")):
+        assert not is_fenced(accelerate(rotated), *large)

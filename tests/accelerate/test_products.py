@@ -350,3 +350,16 @@ def test_batches_of_products(subscripts):
     assert names == [BATCHES[subscripts]][: bool(BATCHES[subscripts])]
     assert uses or "transpose its" in explain(accelerate(fn), *arrays).left[0].reason
     assert_same(fn, *arrays)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_layer_after_attention_reads_its_result_in_place(batch):
+    def fn(q, k, v, w):
+        return nn.dot_product_attention(q, k, v).reshape(batch, 96, 256) @ w
+
+    shapes = [(batch, 96, 4, 64)] * 3 + [(256, 128)]
+    arrays = [RNG.standard_normal(shape, np.float32) / 4 for shape in shapes]
+    names = [use.operator.name for use in uses_of(accelerate(fn), *arrays)]
+    assert names == ["dot_product_attention", "dense"]
+    assert " transpose(" not in jax.jit(accelerate(fn)).lower(*arrays).compile().as_text()
+    assert_same(fn, *arrays)

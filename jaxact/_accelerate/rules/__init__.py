@@ -24,6 +24,7 @@ from jaxact._accelerate.rules import (
     random_bits,
     separable,
     softmaxes,
+    tables,
 )
 
 
@@ -50,6 +51,7 @@ NAMING = [
     Rule("logsumexp", "loss", softmaxes.logsumexp, "log custom_jvp", _STEP_OR_CAST, 1),
     Rule("norm", "norm", norms.norm, "rsqrt sqrt pow", _STEP_OR_CAST, 7),
     Rule("activation", "activation", activations.activation, _CURVES, _STEP, 3),
+    Rule(None, "activation", tables.table, "sin cos"),
     Rule(_DOT, "dense", dense.product, _DOT),
     Rule(None, "dense", dense.product, _DOT, "convert_element_type"),
     Rule("edge_sum", "sparse", messages.message_passing, "gather", "scatter-add", 4),

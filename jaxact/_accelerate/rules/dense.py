@@ -78,6 +78,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
     is_plain = len(match.operands) == 2 and kernel.source_type == x.dtype and x.dtype in _FLOATS
     own = tuple(atom for atom in axes.examples if atom in x.atoms)
     is_in_order = x.atoms == (*own, *axes.rows, *axes.inputs)
+    if _may_be_attention(x.source, graph):  # Once swapped, it needs none of the moves after it.
+        is_in_order |= match.atoms(data.labels) == (*own, *axes.rows, *axes.inputs)
     # As in a kernel's gradient, both operands may have the summed axes first.
     is_outer_sum = is_plain and not (is_in_order or axes.is_transposed)
     is_outer_sum &= x.atoms == (*axes.examples, *axes.inputs, *axes.rows)
@@ -179,6 +181,14 @@ def _axes(match: Match) -> _Axes:
         raise LeftToJax("a dense layer would have to transpose its weights")
     rows = tuple(atom for atom in x if atom not in kernel)
     return _Axes(examples, rows, inputs, columns, is_transposed=not after)
+
+
+def _may_be_attention(atom: Any, graph: Graph) -> bool:
+    product = graph.producer(atom)
+    if product is None or product.primitive is not lax.dot_general_p:
+        return False
+    _, (batch, _) = product.params["dimension_numbers"]
+    return bool(batch)
 
 
 def _are_apart(summed: Labels, atoms: Labels) -> bool:

@@ -14,7 +14,7 @@ def one_loop(formula: Callable[..., Array]) -> Candidate:
     """The candidate for a formula whose result has its first operand's shape and type."""
 
     def run(first: Array, *rest: Array, **options: object) -> Array:
-        return _fenced(formula(*map(widen, (first, *rest)), **options)).astype(first.dtype)
+        return fenced(formula(*map(widen, (first, *rest)), **options)).astype(first.dtype)
 
     return Candidate("one_loop", run, CPU)
 
@@ -29,7 +29,7 @@ def jax_formula(formula: Callable[[Array], Array]) -> Candidate:
     return Candidate("jax_formula", lambda x, **_: formula(x), CPU, declines)
 
 
-def _fenced(y: Array) -> Array:
+def fenced(y: Array) -> Array:
     """y, computed by one vectorised loop whatever reads it. LLVM removes both operations.
 
     XLA takes a polynomial for cheap, and so recomputes it for every reader and every broadcast

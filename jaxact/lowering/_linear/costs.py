@@ -37,7 +37,7 @@ _FEW_COLUMNS = 4
 _LEAST_PLANES = 16
 
 # The plane kernel moves each channel into a buffer and back, which takes as long as a few taps.
-_MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 13, 40
+_MOST_CHANNELS_PER_TAP, _MOST_PLANE_CHANNELS = 16, 40
 _LEAST_PLANE_ROWS = 256
 # A channels-first image of fewer vectors is better transposed, if its channels then fill a vector.
 _LEAST_PLANAR_VECTORS = 32
@@ -64,7 +64,10 @@ def matrix_kernel_loses(
         return reason
     if layer.is_matrix and min(read, written) == 1:
         return "XLA is faster with a vector"
-    if layer.is_matrix and (read if role == "kernel" else written) < _LEAST_COLUMNS:
+    is_thin = (read if role == "kernel" else written) < _LEAST_COLUMNS
+    # The convolution's kernel is the faster at all but the very thinnest.
+    is_enough = layer.geometry.rank > 0 and role != "kernel" and written > _FEW_COLUMNS
+    if layer.is_matrix and is_thin and not is_enough:
         return "XLA is faster with so thin a matrix"
     if layer.geometry.rank == 0:
         return None
@@ -80,6 +83,8 @@ def why_xla_keeps_up(
     if role != "kernel" and not is_float32:
         is_small = examples * weights < _LEAST_NARROW_WEIGHTS
         return "so few weights are widened in no time" if is_small else None
+    if role == "kernel" and rows == 1:
+        return "XLA fuses an outer product with its neighbours"
     if role == "kernel" or rows >= FEW_ROWS:
         least = _LEAST_BATCHED_PRODUCTS if examples > 1 else LEAST_PRODUCTS
         return _TINY if examples * rows * weights < least else None
