@@ -74,6 +74,7 @@ class Graph:
         self.results = {atom for atom in results if isinstance(atom, Var)}
         self.named: dict[Var, Any] = {}  # The first round's swaps, by their first results.
         self.selected: dict[int, Any] = {}  # Two rounds' swaps, by the `id`s of their arithmetic.
+        self.channels_last: set[Var] = set()  # Once all swaps are selected; see layouts.py.
         self.live = set(map(id, live(equations, results)))
         self.backward = {id(e) for e in equations if "transpose" in _compat.transformations(e)}
         self._positions: MutableMapping[int, int] = {

@@ -42,6 +42,14 @@ class PlainConvolution(NamedTuple):
     has_residual: bool = False
 
 
+class Images(NamedTuple):
+    """Those of a channels-first convolution or of a pool, which could be run channels-last."""
+
+    name: Var  # It is run so if `Graph.channels_last` has this.
+    read: Sequence[Any]
+    transposes: bool  # Whether its kernel would otherwise transpose them.
+
+
 class Swap(NamedTuple):
     """How jaxact's operators compute some variables of the program from others."""
 
@@ -60,6 +68,7 @@ class Swap(NamedTuple):
     channels: Sequence[int] | None = None  # If `run` takes `tail=`, the result's axes for that.
     takes_residual: bool = False  # Whether that tail may have one.
     convolution: PlainConvolution | None = None
+    images: Images | None = None
 
 
 class Operand(NamedTuple):

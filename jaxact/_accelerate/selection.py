@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxact._accelerate.context import Family
 from jaxact._accelerate.gradients.search import Backward, Gradients
 from jaxact._accelerate.graph import Graph, Way, is_float, kind_of, read_by
+from jaxact._accelerate.layouts import ImageLayer, best_channels_last
 from jaxact._accelerate.matches import Swap
 from jaxact._accelerate.misses import KEEPS_JAX_RULE, LeftToJax, Miss
 from jaxact._accelerate.rules import FUSING, JOINING, NAMING, Rule
@@ -61,7 +62,14 @@ def select(graph: Graph, misses: list[Miss]) -> list[Selected]:
     ends = {id(equation) for refused in late for equation in (refused.way[0], refused.way[-1])}
     found = [refused.miss for refused in (*named.misses({*backward, *fused.taken, *ends}), *late)]
     misses += sorted(found, key=lambda miss: graph.position(miss.equation))
-    return sorted(selected, key=lambda one: graph.position(one.equations[-1]))
+    selected.sort(key=lambda one: graph.position(one.equations[-1]))
+    layers = [
+        ImageLayer(swap.images, swap.results[0], equations)
+        for swap, equations, *_ in selected
+        if swap.images is not None
+    ]
+    graph.channels_last = best_channels_last(layers, graph)
+    return selected
 
 
 class _Round:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxact import _compat
 from jaxact._accelerate.graph import Graph, Way, shape_of
-from jaxact._accelerate.matches import PlainConvolution, Read, Swap, is_plain
+from jaxact._accelerate.matches import Images, PlainConvolution, Read, Swap, is_plain
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.rules.epilogues import NO_TAIL, Tail
 from jaxact._accelerate.rules.pools import check_is_ordinary, crop, restore
@@ -18,12 +18,14 @@ from jaxact.primitives._linear import programs
 from jaxact.primitives._linear.options import read_conv_precision, read_types
 from jaxact.primitives._linear.programs import Convolution, ProductOptions
 from jaxact.shapes._core.geometry import Pairs
-from jaxact.shapes._core.sizes import Shape, is_static
+from jaxact.shapes._core.sizes import Shape, is_static, known_less
 from jaxact.shapes._linear import Layer, conv_layer, conv_transpose_layer
 
 # By the number of spatial axes, the most pairs of an input and an output channel, and the widest
 # window, for which XLA has loops as quick as a kernel.
 _STENCILS = {1: (2, 9), 2: (1, 5), 3: (2, 7)}
+# With fewer outputs, a kernel's vectors run along the image, which suits channels-first data.
+_LEAST_MOVED_CHANNELS = 16
 
 
 def check_convolution(equation: JaxprEqn) -> None:
@@ -69,10 +71,11 @@ def convolution(way: Way, graph: Graph) -> Swap:
     if transposed and any(step != 1 for step in params["window_strides"]):
         raise LeftToJax("it has both strides and lhs_dilation")
     # lax lists the axes channels-first. Data in any other order is made channels-last.
-    first = data == tuple(range(len(data)))
-    order = range(len(data)) if first else (0, *range(2, len(data)), 1)
+    is_given_first, (name,) = data == tuple(range(len(data))), equation.outvars
 
     def run(read: Read, tail: Tail = NO_TAIL) -> list[Array]:
+        first = is_given_first and name not in graph.channels_last
+        order = range(len(data)) if first else (0, *range(2, len(data)), 1)
         lhs, rhs = map(read, equation.invars)
         x = lax.transpose(lhs, [data[i] for i in order])
         if (residual := tail.vectors.residual) is not None:
@@ -84,12 +87,15 @@ def convolution(way: Way, graph: Graph) -> Swap:
     # What follows would have to apply to any zeros that are added to the result.
     adds_zeros = transposed and np.any(_transposed_padding(equation).zeros)
     no_gain = why_no_gain(equation, params["feature_group_count"]) or _why_stencil(equation)
-    swap = Swap(equation.invars, equation.outvars, run, no_gain=no_gain)
+    is_ungrouped = params["feature_group_count"] == 1
+    may_move = is_given_first and not known_less(shape_of(name)[result[1]], _LEAST_MOVED_CHANNELS)
+    images = Images(name, equation.invars[:1], is_ungrouped) if may_move else None
+    swap = Swap(equation.invars, equation.outvars, run, no_gain=no_gain, images=images)
     if adds_zeros or swap.no_gain:
         return swap
     return swap._replace(
         channels=result[1:2],
-        takes_residual=not transposed and params["feature_group_count"] == 1,
+        takes_residual=not transposed and is_ungrouped,
         convolution=None if transposed else _as_plain(equation),
     )
 

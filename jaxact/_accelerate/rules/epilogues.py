@@ -110,7 +110,9 @@ def after_product(way: Way, graph: Graph) -> Swap | None:
             has_residual=residual is not None,
         )
         swap = swap._replace(convolution=with_tail)
-    return swap._replace(shares=product.shares)
+    if (images := product.images) is not None and residual is not None:
+        images = images._replace(read=[*images.read, residual.source])
+    return swap._replace(shares=product.shares, images=images)
 
 
 def _is_by_a_vector(equation: JaxprEqn) -> bool:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxact import _compat
 from jaxact._accelerate.graph import Graph, Way, size
-from jaxact._accelerate.matches import Match, Read, Swap, is_plain, is_static_and_whole
+from jaxact._accelerate.matches import Images, Match, Read, Swap, is_plain, is_static_and_whole
 from jaxact._accelerate.misses import LeftToJax
 from jaxact._accelerate.patterns import Found
 from jaxact._accelerate.terms import Term, is_close, run_along
@@ -32,7 +32,8 @@ def pool(way: Way, graph: Graph) -> Swap:
     if (function := _pool_of(equation)) is None:
         raise LeftToJax("it is neither a maximum nor a sum")
     restated = _as_stored(equation, x, function, graph)
-    return Swap([x], equation.outvars, lambda read: [restated(read(x))], equation.primitive.name)
+    swap = Swap([x], equation.outvars, lambda read: [restated(read(x))], equation.primitive.name)
+    return swap._replace(images=Images(equation.outvars[0], [x], transposes=False))
 
 
 def average(way: Way, graph: Graph) -> Swap | None:
@@ -51,7 +52,8 @@ def average(way: Way, graph: Graph) -> Swap | None:
         return None
     match = Match(Found.nothing().adding({"sum": total}, is_step=True), y)
     restated = _as_stored(way[0], x, avg_pool, graph)
-    return match.swap(lambda read: restated(read(x)), match.atoms(total.labels), also_reads=[x])
+    swap = match.swap(lambda read: restated(read(x)), match.atoms(total.labels), also_reads=[x])
+    return swap._replace(images=Images(way[0].outvars[0], [x], transposes=False))
 
 
 def maximum_gradient(way: Way, graph: Graph) -> Swap:
@@ -91,7 +93,7 @@ def sum_gradient(way: Way, graph: Graph) -> Swap | None:
             (e - 1 - low, e - 1 - high) for e, (low, high, _) in zip(extents, config, strict=True)
         ],
     }
-    restated = _restated(total.replace(params=forward), result, sum_pool)
+    restated = _restated(total.replace(params=forward), result, sum_pool, graph)
 
     def run(read: Read) -> Sequence[Array]:
         x = conform(jnp.zeros(result.shape, result.dtype), result)
@@ -109,7 +111,7 @@ def _as_stored(
     """
     move, params = graph.producer(x), equation.params
     if move is None or not _is_transposed(x, graph):
-        return _restated(equation, x.aval, function)
+        return _restated(equation, x.aval, function, graph)
     (source,) = move.invars
     if move.primitive is lax.transpose_p:
         order = move.params["permutation"]
@@ -119,7 +121,7 @@ def _as_stored(
         axes = move.params["broadcast_dimensions"]
         added = [axis for axis in range(x.aval.ndim) if axis not in axes]
         if any(params["window_dimensions"][i] != 1 or any(params["padding"][i]) for i in added):
-            return _restated(equation, x.aval, function)
+            return _restated(equation, x.aval, function, graph)
         undo, redo = partial(jnp.squeeze, axis=added), partial(jnp.expand_dims, axis=added)
     moved = {key: tuple(params[key][i] for i in axes) for key in _BY_AXIS if key in params}
     inner = _as_stored(equation.replace(params={**params, **moved}), source, function, graph)
@@ -134,7 +136,9 @@ def _is_transposed(x: Any, graph: Graph) -> bool:
     return move is not None and move.primitive is lax.transpose_p
 
 
-def _restated(equation: JaxprEqn, x: Any, function: _Pool) -> Callable[[Array], Array]:
+def _restated(
+    equation: JaxprEqn, x: Any, function: _Pool, graph: Graph
+) -> Callable[[Array], Array]:
     """The equation as that pool on data of type `x`, whichever axes its windows span."""
     params = equation.params
     ones = (1,) * x.ndim
@@ -152,10 +156,11 @@ def _restated(equation: JaxprEqn, x: Any, function: _Pool) -> Callable[[Array], 
         spatial = list(range(spatial[0], x.ndim - 1))
 
     others = [i for i in range(x.ndim) if i not in spatial]
-    first = bool(others) and spatial[-1] == x.ndim - 1
-    order = (*others, *spatial) if first else (*others[:-1], *spatial, *others[-1:])
+    is_given_first = bool(others) and spatial[-1] == x.ndim - 1
 
     def restated(x: Array) -> Array:
+        first = is_given_first and equation.outvars[0] not in graph.channels_last
+        order = (*others, *spatial) if first else (*others[:-1], *spatial, *others[-1:])
         x, rest = crop(x, padding)
         x = lax.transpose(x, order)
         y = function(
