@@ -35,6 +35,8 @@ Attribute: TypeAlias = library.Attribute
 
 # A call takes a microsecond or two, and stops XLA from compiling a small loop as one piece.
 _LEAST_VALUES = 2**7
+# A float32 copy of so many stays in the cache.
+_LONGEST_WIDENED_ROW = 2**15
 
 
 def native_candidate(
@@ -214,8 +216,12 @@ def is_tiny(target: Target, x: Shaped, *_: Shaped, **__: object) -> str | None:
 
 
 def in_kernel_type(*operands: Array) -> list[Array]:
-    """The operands in one type that kernels read: bfloat16 if all have it, else float32."""
-    if all(map(is_bfloat16, operands)):
+    """The operands in one type that kernels read: bfloat16 if all have it, else float32.
+
+    A lone row is widened too. If its result is bfloat16, XLA's loop that stacks it is scalar.
+    """
+    is_lone_row = all(x.size == max(x.shape, default=1) <= _LONGEST_WIDENED_ROW for x in operands)
+    if all(map(is_bfloat16, operands)) and not is_lone_row:
         return list(operands)
     return [x.astype(np.float32) for x in operands]
 

@@ -1,6 +1,7 @@
 // Softmax and log-softmax along any axis, and their gradients: which walk serves which layout.
 
 #include "_native/src/short_rows.h"
+#include "bands.h"
 #include "formulas.h"
 #include "tall_slabs.h"
 
@@ -76,6 +77,7 @@ void plan_rows(Attributes& attributes, Plan& plan) {
 
   const Slabs slabs(attributes);
   const Buffers<T, Op> buffers(slabs, attributes, plan);
+  if (is_tall(slabs) && has_cached_bands(slabs)) return plan_bands(slabs, buffers, plan);
   if (is_tall(slabs)) return TallSlabs<T, Op>(slabs, buffers, plan).add_stages(plan);
 
   const bool wide = slabs.inner >= kMostLanes, narrow = !wide && slabs.inner > 1;
