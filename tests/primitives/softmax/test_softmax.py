@@ -83,9 +83,10 @@ def test_error_bounds_down_a_large_slab(dtype):
     assert_within_bounds(Truth(x, direction, 0.7), jax.tree.map(np.transpose, actual), dtype)
 
 
-def test_special_rows_down_a_large_slab():
-    x, direction = np.random.default_rng(0).standard_normal((2, 7000, 21), np.float32)
-    x[:, 0], x[5, 1], x[6000, 17], x[[3, 5000], 19], x[1:, 20] = (
+@pytest.mark.parametrize("shape", [(7000, 21), (700, 207), (130, 1030)])
+def test_special_rows_down_a_large_slab(shape):
+    x, direction = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    x[:, 0], x[5, 1], x[-30, 17], x[[3, -20], 19], x[1:, -1] = (
         -np.inf,
         -np.inf,
         np.nan,
