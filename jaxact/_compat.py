@@ -195,6 +195,17 @@ def add_checks(
     rules.error_checks[primitive] = rule
 
 
+def add_checks_of_a_wrapper(primitive: Primitive) -> None:
+    """Has `checkify` check the one equation in the primitive's parameter `jaxpr` instead."""
+    checks = sys.modules[checkify.checkify.__module__].error_checks
+
+    def rule(*args: Any, jaxpr: Jaxpr, **_: Any) -> Any:
+        (inner,) = jaxpr.eqns
+        return checks[inner.primitive](*args, **inner.params)
+
+    checks[primitive] = rule
+
+
 # Partial evaluation, whose tables of rules are not documented.
 
 

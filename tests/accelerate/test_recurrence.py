@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from harness import assert_close, on_cpu, quick_jit, temporary_bytes
 from jax import lax
+from jax.experimental import checkify
 from plain_jax import assert_same, gradient, struct
 from test_loops import CELLS, TRANSFORMATIONS, arrays
 
@@ -350,3 +351,11 @@ def test_the_kernel_refuses_a_damaged_program(instruction, message):
     program = Program(3, False, 2, [4, 5], [Matrix(0, 4, 2, False)], [], [instruction], [])
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda x: native.run(program, [x], [struct(2, 4)]), struct(2, 4))
+
+
+def test_checkify_looks_inside_the_loop():
+    fn, (u, b, xs) = accelerate(scanning(lambda z, b, h, x: jnp.tanh(z / x))), ARGS
+    checked = jax.jit(checkify.checkify(fn, checkify.float_checks))
+    assert loops(fn, *ARGS) == (1, 0)
+    assert checked(*ARGS)[0].get() is None
+    assert "division by zero" in checked(u, b, jnp.asarray(xs).at[2, 0, 0].set(0))[0].get()

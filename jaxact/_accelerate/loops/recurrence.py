@@ -188,4 +188,5 @@ recurrence = define(
     batch=_batch,
     multiple_results=True,
 )
+_compat.add_checks_of_a_wrapper(recurrence.primitive)
 _compat.add_rules_of_a_wrapper(recurrence.primitive, lambda scan: _alone(_Scan(scan)))

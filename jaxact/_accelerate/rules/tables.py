@@ -1,7 +1,7 @@
 """Sines and cosines that are broadcast, as a rotary embedding's are over the heads.
 
 XLA takes them for cheap, and so computes them anew for each entry of the large array. On a CPU
-that is a call of a scalar function each. Fenced, they are a table with the very same values.
+that is a call of a scalar function each. Fenced, they are a table with the same values.
 """
 
 from collections.abc import Sequence
