@@ -80,6 +80,10 @@ def with_sign_of(x: Array, magnitude: Array) -> Array:
     return lax.bitcast_convert_type(_bits(magnitude) | sign, x.dtype)
 
 
+def nearest(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
 def half_precision(x: Array) -> int:
     """How many bits two factors may each have for their product to be exact in x's type."""
     return (jnp.finfo(x.dtype).nmant + 1) // 2
@@ -172,17 +176,23 @@ def _small_expm1(r: Array) -> Array:
 _small_expm1.defjvps(lambda tangent, rest, _: tangent * (1 + rest))
 
 
-def exp(high: Array, low: Array | None = None, *, rate: Fraction = Fraction(1)) -> Exp:
+def exp(
+    high: Array,
+    low: Array | None = None,
+    *,
+    rate: Fraction = Fraction(1),
+    roughly: Array | None = None,
+) -> Exp:
     """exp(rate * (high + low)), for an exponent that the caller has clamped.
 
     It may reach 1.3 times `vanishing_point` in magnitude. `capped` serves the upper end of that
-    range, and the other uses the lower end.
+    range, and the other uses the lower end. Given `roughly` the sum of the two parts, the first
+    steps need not wait for those.
     """
     period = _LN2 / rate
-    n = lax.round(
-        (high if low is None else high + low) * float(1 / period),
-        lax.RoundingMethod.TO_NEAREST_EVEN,
-    )
+    if roughly is None:
+        roughly = high if low is None else high + low
+    n = nearest(roughly * float(1 / period))
     # n has no more bits than an exponent, so the first product and difference are exact.
     info = jnp.finfo(high.dtype)
     period_high, period_low = split_constant(period, info.nmant + 1 - info.nexp)

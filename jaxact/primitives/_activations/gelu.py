@@ -1,4 +1,4 @@
-"""The two forms of gelu. Their derivatives are worked out at -|x|, where nothing cancels."""
+"""The two forms of gelu. No formula subtracts a gate from 1, which would cancel in a tail."""
 
 import math
 import operator
@@ -17,13 +17,12 @@ from jaxact.lowering._activations.arithmetic import (
     at_least,
     at_most,
     exp,
-    half_precision,
     mirrored_slope,
+    nearest,
     one_plus_cubed,
     one_plus_squared,
     polynomial,
     split,
-    split_constant,
     vanishing_point,
 )
 from jaxact.lowering._activations.declaration import Activation, Formulas
@@ -40,7 +39,7 @@ def _gaussian(x: Array) -> tuple[Array, Exp]:
     """|x|, clamped, and exp(-x**2 / 2). Rounding the square would cost x**2 / 2 ULP."""
     a = at_most(jnp.abs(x), math.sqrt(2 * vanishing_point(x)))
     high, low = split(a)
-    return a, exp(high * high, low * (a + high), rate=Fraction(-1, 2))
+    return a, exp(high * high, low * (a + high), rate=Fraction(-1, 2), roughly=a * a)
 
 
 def _normal_tail(a: Array) -> tuple[Array, Array]:
@@ -100,13 +99,16 @@ def _cubic_limit(x: Array) -> float:
 
 def _cubic_exp(x: Array) -> Exp:
     """exp(-u) for a clamped x. Each rounding in u would cost |u| ULP, so u has two parts."""
-    x_high, x_low = split(x)
-    # u = _CUBIC * x * w, where w = k + x**2.
-    k_high, k_low = split_constant(_LINEAR / _CUBIC, half_precision(x))
-    square = x_high * x_high
-    w_high, _ = split(square + k_high)
-    w_low = (k_high - w_high + square) + (x_low * (x + x_high) + k_low)
-    return exp(x_high * w_high, x_low * w_high + x * w_low, rate=-_CUBIC)
+    # In this unit, the whole number nearest to x has so few bits that its cube is exact.
+    bits = (jnp.finfo(x.dtype).nmant + 1) // 3
+    unit = Fraction(2) ** (math.ceil(math.log2(_cubic_limit(x))) - bits)
+    x = x * float(1 / unit)
+    whole = nearest(x)
+    # u is a multiple of x * (x**2 + k).
+    k = _LINEAR / _CUBIC / unit**2
+    factor = whole * whole + float(round(k))
+    rest = (x - whole) * (x * (x + whole) + factor) + x * float(k - round(k))
+    return exp(whole * factor, rest, rate=-_CUBIC * unit**3, roughly=x * (x * x + float(k)))
 
 
 def _cubic_decay(x: Array) -> tuple[Array, Exp]:
@@ -118,17 +120,23 @@ def _cubic_slope(x: Array) -> Array:
     return float(_LINEAR) + float(3 * _CUBIC) * (x * x)
 
 
+def _below_saturation(x: Array) -> Array:
+    """On the right the gate reaches 1 much sooner, and the exponential must stay normal."""
+    return at_most(x, _cubic_limit(x) / 1.5)
+
+
 def _gelu_tanh(x: Array) -> Array:
     x = at_least(x, -_cubic_limit(x))
-    # On the right the gate reaches 1 much sooner, and the exponential must stay normal.
-    capped, scale = _cubic_exp(at_most(x, _cubic_limit(x) / 1.5)).capped()
+    capped, scale = _cubic_exp(_below_saturation(x)).capped()
     return x * scale / (1 + capped)
 
 
-def _gelu_tanh_slope(x: Array, decay: _Decay = _cubic_decay) -> Array:
-    a, e = decay(x)
-    slope = _cubic_slope(a)
-    return mirrored_slope(x, e.times(1 - a * slope + e.value) / one_plus_squared(e.value))
+def _gelu_tanh_slope(x: Array) -> Array:
+    # Clamped in the other order: XLA would store an exponential that this shared with the value.
+    x = at_least(_below_saturation(x), -_cubic_limit(x))
+    capped, scale = _cubic_exp(x).capped()
+    gate = 1 / (1 + capped)
+    return (gate + x * _cubic_slope(x) * (capped * gate) * gate) * scale
 
 
 def _gpu_gelu_tanh(x: Array) -> Array:
@@ -152,6 +160,11 @@ def _half_cubic_decay(x: Array) -> tuple[Array, half.LiftedExp]:
 def _half_gelu_tanh(x: Array) -> Array:
     a, e = _half_cubic_decay(x)
     return jnp.where(x < 0, e.times(-a), x) / (1 + e.value)
+
+
+def _half_gelu_tanh_slope(x: Array) -> Array:
+    a, e = _half_cubic_decay(x)
+    return mirrored_slope(x, e.times(1 - a * _cubic_slope(a) + e.value) / one_plus_squared(e.value))
 
 
 def _gelu_tanh_curvature(x: Array) -> Array:
@@ -179,10 +192,7 @@ _GELU = Elementwise(
         ),
         gpu_half=Formulas(
             _by_form(_half_gelu_tanh, _half_gelu_erf),
-            _by_form(
-                partial(_gelu_tanh_slope, decay=_half_cubic_decay),
-                partial(_gelu_erf_slope, gaussian=_half_gaussian),
-            ),
+            _by_form(_half_gelu_tanh_slope, partial(_gelu_erf_slope, gaussian=_half_gaussian)),
         ),
         options=("approximate",),
         keeps_zero=True,
