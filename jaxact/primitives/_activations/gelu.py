@@ -132,11 +132,10 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 def _gelu_tanh_slope(x: Array) -> Array:
-    # Clamped in the other order: XLA would store an exponential that this shared with the value.
-    x = at_least(_below_saturation(x), -_cubic_limit(x))
+    x = _below_saturation(at_least(x, -_cubic_limit(x)))
     capped, scale = _cubic_exp(x).capped()
-    gate = 1 / (1 + capped)
-    return (gate + x * _cubic_slope(x) * (capped * gate) * gate) * scale
+    # It divides twice, since XLA would store a quotient that had two readers.
+    return (1 + x * _cubic_slope(x) * (capped / (1 + capped))) * scale / (1 + capped)
 
 
 def _gpu_gelu_tanh(x: Array) -> Array:

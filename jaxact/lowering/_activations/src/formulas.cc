@@ -139,27 +139,27 @@ JAXACT_INLINE inline Values gelu_approximate_value(const Values& x) {
 }
 
 JAXACT_INLINE inline Values gelu_approximate_slope(const Values& x) {
-  const auto v0 = at_least(at_most(x, 8.163256f), -12.244884f);
-  const auto v1 = (v0 * 16.0f);
-  const auto v2 = nearest(v1);
-  const auto v3 = ((v2 * v2) + 5725.0f);
-  const auto v4 = ((v1 * ((v1 * v1) + 5725.148f)) * -2.5132627e-05f);
-  const auto v5 = nearest(v4);
-  const auto v6 = ((v1 - v2) * ((v1 * (v1 + v2)) + v3));
-  const auto v7 = ((v6 + (v1 * 0.14816058f)) - (v5 * 0.08314922f));
-  const auto v8 = (((v2 * v3) - (v5 * -39789.0f)) + v7);
-  const auto v9 = (v8 * -1.7420609e-05f);
-  const auto v10 = (((0.0013882649f * v9) + 0.00836659f) * v9);
-  const auto v11 = (((v10 + 0.0416672f) * v9) + 0.16666543f);
-  const auto v12 = ((v9 * v9) * ((v11 * v9) + 0.49999997f));
-  const auto v13 = at_most(v5, 124.0f);
-  const auto v14 = (reinterpret((v13 + 8.388735e+06f)) << 23);
-  const auto v15 = ((1.0f + (v12 + v9)) * reinterpret(v14));
-  const auto v16 = (1.0f / (1.0f + v15));
-  const auto v17 = (1.5957692f + (0.21406445f * (v0 * v0)));
-  const auto v18 = (v16 + (((v0 * v17) * (v15 * v16)) * v16));
-  const auto v19 = reinterpret(((v13 - v5) + 8.388735e+06f));
-  return (v18 * reinterpret((v19 << 23)));
+  const auto v0 = at_most(at_least(x, -12.244884f), 8.163256f);
+  const auto v1 = (1.5957692f + (0.21406445f * (v0 * v0)));
+  const auto v2 = (v0 * 16.0f);
+  const auto v3 = nearest(v2);
+  const auto v4 = ((v3 * v3) + 5725.0f);
+  const auto v5 = ((v2 * ((v2 * v2) + 5725.148f)) * -2.5132627e-05f);
+  const auto v6 = nearest(v5);
+  const auto v7 = ((v2 - v3) * ((v2 * (v2 + v3)) + v4));
+  const auto v8 = ((v7 + (v2 * 0.14816058f)) - (v6 * 0.08314922f));
+  const auto v9 = (((v3 * v4) - (v6 * -39789.0f)) + v8);
+  const auto v10 = (v9 * -1.7420609e-05f);
+  const auto v11 = ((0.0013882649f * v10) + 0.00836659f);
+  const auto v12 = ((((v11 * v10) + 0.0416672f) * v10) + 0.16666543f);
+  const auto v13 = ((v10 * v10) * ((v12 * v10) + 0.49999997f));
+  const auto v14 = at_most(v6, 124.0f);
+  const auto v15 = (reinterpret((v14 + 8.388735e+06f)) << 23);
+  const auto v16 = ((1.0f + (v13 + v10)) * reinterpret(v15));
+  const auto v17 = (1.0f + v16);
+  const auto v18 = reinterpret(((v14 - v6) + 8.388735e+06f));
+  const auto v19 = ((1.0f + ((v0 * v1) * (v16 / v17))) * reinterpret((v18 << 23)));
+  return (v19 / v17);
 }
 
 const Kernel gelu_approximate_kernel("gelu_approximate", plan_value<gelu_approximate_value>);
