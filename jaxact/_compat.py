@@ -287,6 +287,14 @@ def is_of_trace(x: Any, trace: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and getattr(x._trace, "frame", None) is trace.frame
 
 
+def mapped_sizes(trace: Any) -> Iterator[Any]:
+    """Those of the `vmap`s around a trace, up to any `jit`, whose trace may serve other callers."""
+    while trace is not None and not hasattr(trace, "frame"):
+        if hasattr(trace, "axis_data"):
+            yield trace.axis_data.size
+        trace = getattr(trace, "parent_trace", None)
+
+
 # Jitted functions.
 
 

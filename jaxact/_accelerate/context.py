@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,14 +11,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, find_top_trace, primitives
 
 from jaxact import _compat
 from jaxact._accelerate.misses import Left
 from jaxact.lowering._core import dispatch
 from jaxact.lowering._core.setting import chosen_at
 from jaxact.shapes._core.arguments import one_of
-from jaxact.shapes._core.sizes import known_less
+from jaxact.shapes._core.sizes import is_static, known_less
 
 Family: TypeAlias = Literal[
     "activation",
@@ -186,12 +187,14 @@ class Context(NamedTuple):
     is_backward: bool = False  # Whether it belongs to a backward pass.
     # Gives a stand-in for a call whose rule closes over values of the function, if any rule does.
     serve_closure: Callable[[JaxprEqn], JaxprEqn | None] | None = None
+    examples: int = 1  # Of the `vmap`s that are known to be around the call.
 
     @classmethod
     def current(cls, choice: Choice) -> "Context":
         report = current_report()
         platform = default_platform() if report is None else report.platform
-        return cls((*choice.refusals, *_platform_refusals(platform, choice)))
+        examples = math.prod(filter(is_static, _compat.mapped_sizes(find_top_trace(()))))
+        return cls((*choice.refusals, *_platform_refusals(platform, choice)), examples=examples)
 
     def at(self, equation: JaxprEqn) -> "Context":
         """That of an equation, and of the jaxprs in it."""

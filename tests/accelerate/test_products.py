@@ -363,3 +363,16 @@ def test_the_layer_after_attention_reads_its_result_in_place(batch):
     assert names == ["dot_product_attention", "dense"]
     assert " transpose(" not in jax.jit(accelerate(fn)).lower(*arrays).compile().as_text()
     assert_same(fn, *arrays)
+
+
+@pytest.mark.parametrize("rows, expected", [(4, []), (1024, ["dense"])])
+def test_the_rows_of_an_outer_vmap_count(rows, expected):
+    def fn(w, x):
+        return jnp.sin(x @ w).sum()
+
+    def slopes(fn):
+        return jax.vmap(jax.value_and_grad(fn, 1), (None, 0))
+
+    arrays = [RNG.standard_normal(shape, np.float32) / 4 for shape in [(64, 48), (rows, 64)]]
+    assert [use.operator.name for use in uses_of(slopes(accelerate(fn)), *arrays)][:1] == expected
+    assert_close(quick_jit(slopes(accelerate(fn)))(*arrays), quick_jit(slopes(fn))(*arrays), 2e-5)

@@ -83,7 +83,8 @@ def product(way: Way, graph: Graph) -> Swap | None:
     # As in a kernel's gradient, both operands may have the summed axes first.
     is_outer_sum = is_plain and not (is_in_order or axes.is_transposed)
     is_outer_sum &= x.atoms == (*axes.examples, *axes.inputs, *axes.rows)
-    _check_gain(axes, is_outer_sum, is_float32=kernel.source_type == np.float32 and not place)
+    is_float32 = kernel.source_type == np.float32 and not place
+    _check_gain(axes, is_outer_sum, graph.context.examples, is_float32=is_float32)
     if len(way) == 2 and not _suits_integers(axes):
         return None
     is_large = _FAR_LARGER * size(x.source) > size(kernel.source)
@@ -202,11 +203,14 @@ def _suits_integers(axes: _Axes) -> bool:
     return size_of(axes.rows) <= 4 and size_of(axes.inputs) <= 2**15
 
 
-def _check_gain(axes: _Axes, is_outer_sum: bool, *, is_float32: bool) -> None:
+def _check_gain(axes: _Axes, is_outer_sum: bool, mapped: int, *, is_float32: bool) -> None:
+    """The `mapped` examples of an outer `vmap` most likely become rows."""
     examples, rows, inputs, columns = map(size_of, axes[:4])
     if min(inputs, columns, 2 * rows if is_outer_sum else inputs) < _LEAST_SIDE:
         raise LeftToJax("it is too small or too thin to gain as a dense layer")
     role: Role = "kernel" if is_outer_sum else "data" if axes.is_transposed else "forward"
     weights = inputs * columns
-    if reason := costs.why_xla_keeps_up(role, rows, weights, examples, is_float32=is_float32):
+    why_not = partial(costs.why_xla_keeps_up, role, is_float32=is_float32)
+    reason = why_not(rows, weights, examples)
+    if reason and (is_outer_sum or why_not(rows * mapped, weights, examples)):
         raise LeftToJax(f"it is too small to gain as a dense layer: {reason}")
