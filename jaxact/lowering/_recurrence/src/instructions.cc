@@ -169,9 +169,9 @@ Run decode_run(const Index* words, const Tables& tables) {
       return entrywise([](V x, V y) { return x / y; }, to, a, b);
     // These two keep a NaN on either side.
     case Opcode::kMaximum:
-      return entrywise([](V x, V y) { return (x > y) | (x != x) ? x : y; }, to, a, b);
+      return entrywise([](V x, V y) { return ((x > y) | (x != x)) ? x : y; }, to, a, b);
     case Opcode::kMinimum:
-      return entrywise([](V x, V y) { return (x < y) | (x != x) ? x : y; }, to, a, b);
+      return entrywise([](V x, V y) { return ((x < y) | (x != x)) ? x : y; }, to, a, b);
     case Opcode::kLess:
       return entrywise([](V x, V y) { return truth(x < y); }, to, a, b);
     case Opcode::kAtMost:
