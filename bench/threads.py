@@ -7,6 +7,7 @@ bandwidth. `make threads` builds the program that times the tasks.
 import argparse
 import heapq
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,15 +57,15 @@ CALLS = [
 ]
 
 
-def duration(stages: Sequence[Sequence[float]], threads: int) -> float:
-    """As in job.h, a free thread takes the next task, and a stage waits for the one before."""
-    total = 0.0
-    for tasks in stages:
-        free_at = [0.0] * threads
-        for seconds in tasks:
-            heapq.heapreplace(free_at, free_at[0] + seconds)
-        total += max(free_at)
-    return total
+def duration(order: str, tasks: Sequence[float], threads: int) -> float:
+    """That of one stage. As in shares.h, a free thread takes the next task of its own share."""
+    shares = [deque(share) for share in np.array_split(tasks, threads if order == "shares" else 1)]
+    free_at = [(0.0, thread) for thread in range(threads)]
+    for _ in tasks:
+        now, thread = free_at[0]
+        share = next(share for share in (*shares[thread:], *shares) if share)
+        heapq.heapreplace(free_at, (now + share.popleft(), thread))
+    return max(free_at)[0]
 
 
 def step(call: Call, *arrays: Any) -> Any:
@@ -91,9 +92,12 @@ def main() -> None:
             jax.block_until_ready(step(call, *arrays))
             parts = []
             for kernel, text in timed:
-                stages = [list(map(float, line.split())) for line in text.splitlines()]
+                lines = [line.split() for line in text.splitlines()]
+                orders = [words[0] for words in lines]
+                stages = [list(map(float, words[1:])) for words in lines]
                 if (work := sum(map(sum, stages))) >= threads * LARGE_SECONDS:
-                    shares[threads].append(work / threads / duration(stages, threads))
+                    seconds = sum(map(partial(duration, threads=threads), orders, stages))
+                    shares[threads].append(work / threads / seconds)
                     tasks = "+".join(str(len(stage)) for stage in stages)
                     parts.append(
                         f"{kernel} {shares[threads][-1]:.0%} ({work * 1e3:.0f} ms in {tasks})"

@@ -1,7 +1,8 @@
 // Runs one call of a kernel without XLA, on two threads.
 //
 // Usage: run_kernel [--time] KERNEL NAMES WORD... <operands >results, with the attributes as in
-// attributes.h. `--time` also writes the seconds of each stage's tasks as a line to stderr.
+// attributes.h. `--time` also writes a line for each stage to stderr: its order, and the seconds of
+// its tasks.
 
 #include <chrono>
 
@@ -31,14 +32,15 @@ void time_tasks(const Plan& plan, const Memory& memory) {
       for (Index i = 0; i < stage.tasks; ++i) {
         const auto start = std::chrono::steady_clock::now();
         stage.run({i, stage.tasks, memory.operands.data(), memory.results.data(), memory.scratch,
-                   memory.scratch + plan.shared_bytes});
+                   worker_scratch(plan, memory, 0)});
         const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
         best[s][i] = std::min(best[s][i], taken.count());
       }
     }
   }
-  for (const std::vector<double>& stage : best) {
-    for (double seconds : stage) std::fprintf(stderr, "%g ", seconds);
+  for (size_t s = 0; s < best.size(); ++s) {
+    std::fputs(plan.stages[s].order == Order::kAsListed ? "listed " : "shares ", stderr);
+    for (double seconds : best[s]) std::fprintf(stderr, "%g ", seconds);
     std::fprintf(stderr, "\n");
   }
 }

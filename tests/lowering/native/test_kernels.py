@@ -123,6 +123,31 @@ def test_many_threads_with_many_calls_neither_hang_nor_differ():
             chex.assert_trees_all_equal(result, expected)
 
 
+ON_A_POOL = """
+import hashlib
+import jax, numpy as np, jaxact
+from jaxact.lowering._native import machine
+
+def step(x, kernel):
+    x, _ = jaxact.batch_norm(jaxact.conv(x, kernel, padding="SAME"))
+    return jaxact.max_pool(x, (2, 2))
+
+machine.cores = lambda: 7
+rng = np.random.default_rng(0)
+args = [rng.standard_normal(shape, np.float32) for shape in ((5, 40, 40, 48), (3, 3, 48, 80))]
+both = jax.jit(lambda *args: (y := step(*args), *jax.vjp(step, *args)[1](y)))
+runs = {b"".join(y.tobytes() for y in both(*args)) for _ in range(20)}
+print(*(hashlib.sha256(run).hexdigest() for run in runs))
+"""
+
+
+def test_workers_that_take_from_each_other_s_shares_run_each_task_once():
+    """PJRT_NPROC sets the size of XLA's pool, whatever the machine has."""
+    alone, *shared = (python("-c", ON_A_POOL, PJRT_NPROC=size).stdout for size in "137")
+    assert len(alone.split()) == 1
+    assert shared == [alone, alone]
+
+
 @pytest.mark.parametrize("outputs", [1, 20])
 def test_a_long_product_does_not_drift(outputs):
     x, kernel = jnp.full((24, 2**18), 0.1), jnp.ones((2**18, outputs))

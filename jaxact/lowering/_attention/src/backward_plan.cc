@@ -53,8 +53,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
     }
     for (Index first = 0; at_once_ > 1 && first < chunks_.per_unit; first += at_once_) {
       const Range turns{first, std::min(first + at_once_, chunks_.per_unit)};
-      plan.add_stage(task_count(teams_ * turns.size(), work / chunks_.per_unit * turns.size()),
-                     [self, turns](const Task& task) { self->run_wave(task, turns); });
+      plan.add_stage(
+          task_count(teams_ * turns.size(), work / chunks_.per_unit * turns.size()),
+          [self, turns](const Task& task) { self->run_wave(task, turns); }, Order::kAsListed);
       plan.add_stage(task_count(floats, floats),
                      [self, turns](const Task& task) { self->add_up(task, turns); });
     }
@@ -118,7 +119,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   }
 
   void run_teams(const Task& task) const {
-    const Range own = share_apart(task, teams_, threads_);
+    const Range own = task.share(teams_);
     for (Index team = own.start; team < own.stop; ++team) {
       const Chunk after = dbias_ ? Chunk{} : chunks_.at(team + 1, 0);
       for_each_unit(task, team, [&](Index unit) {

@@ -133,17 +133,18 @@ void plan_attention(Attributes& attributes, Plan& plan) {
   // The longest chunks go first: those of all units if many threads need that, or else those of
   // each, whose keys then stay in the cache.
   const bool by_turn = plan.has_many_threads() && tasks == items;
-  plan.add_stage(tasks, [=, threads = plan.threads](const Task& task) {
+  auto run = [=](const Task& task) {
     auto chunk_of = [&](Index item) {
       return by_turn ? chunks.at(item % chunks.units, item / chunks.units)
                      : chunks.at(item / chunks.per_unit, item % chunks.per_unit);
     };
-    const Range own = by_turn ? task.share(items) : share_apart(task, items, threads);
+    const Range own = task.share(items);
     for (Index item = own.start; item < own.stop; ++item) {
       const Chunk next = by_turn ? Chunk{} : chunk_of(item + 1);
       run_chunk(p, task, bounds, outputs, chunk_of(item), next, {task[scratch]});
     }
-  });
+  };
+  plan.add_stage(tasks, run, by_turn ? Order::kAsListed : Order::kInShares);
 }
 
 const Kernel kAttention("attention", plan_attention);

@@ -48,13 +48,6 @@ struct Chunks {
   Index units, unit_rows, panels, per_unit;
 };
 
-// A task's share of some items. Workers take tasks in turn, so each is likely to go on with the
-// items after its last, far from the others' items. Adjacent heads share cache lines.
-inline Range share_apart(const Task& task, Index items, Index threads) {
-  const Index place = split_point(task.count, threads, task.index % threads) + task.index / threads;
-  return split_range(items, task.count, place);
-}
-
 // These add a chunk's part of an array that is laid out like the query, or like the key.
 void fetch_rows(const Problem& p, Chunk chunk, const void* data, Type type, Index width,
                 Fetches& fetches);

@@ -17,8 +17,6 @@ namespace {
 // A slice of a patch's inputs stays in the L2 cache, and a strip of its outputs in the L1 cache.
 // Strips are cut in units that make whole tiles.
 constexpr Index kPatchFloats = kL2Floats / 2, kStripUnit = 24, kStripPixels = 5 * kStripUnit;
-// A patch of fewer outputs would not repay reading all the weights.
-constexpr Index kLeastPatchPixels = 96;
 
 // The channels that a call reads, filters and writes.
 struct Channels {
@@ -76,16 +74,15 @@ class Separable {
     double* sums = nullptr;  // Of the patch, if they are wanted too.
   };
 
-  // Computes some slices of a patch. The slice `later` is likely to follow.
-  void compute(const Task& task, Index index, Range slices, Index later, Targets to) const {
+  // Computes some slices of a patch.
+  void compute(const Task& task, Index index, Range slices, Targets to) const {
     const ImagePatch patch = patches[index];
     const Pitches pitches{channels.read, channels.pitch,
                           to.middle ? channels.middle : channels.written};
     const Places places = places_.locate(task, patches, patch, pitches);
     if (!reads_in_place_) places.clear_padding(task[inputs_]);
     for (Index i = slices.start; i < slices.stop; ++i) {
-      const Range slice = channels.slice(i),
-                  next = channels.slice(i + 1 < slices.stop ? i + 1 : later);
+      const Range slice = channels.slice(i), next = channels.slice((i + 1) % channels.slices);
       // Each product fetches the weights of the next.
       Stream stream = to.middle ? first_weights(task, next) : projection(task, slice);
       if (!reads_in_place_) fill_inputs(task, places, patch.x.inputs.size(), slice, stream);
@@ -113,10 +110,15 @@ class Separable {
   // In units of a memory-bound kernel's work on one value.
   Index work() const {
     constexpr Index kProductsPerValue = 16;
-    const Index terms =
-        (expand_ ? channels.read : 0) + depthwise_->terms + (project_ ? channels.written : 0);
+    // With a stride, several inputs are expanded for each output.
+    const Index inputs = patches.most_inputs() / patches.most_outputs();
+    const Index terms = (expand_ ? inputs * channels.read : 0) + depthwise_->terms +
+                        (project_ ? channels.written : 0);
     return product({pixels, channels.middle, 1 + terms / kProductsPerValue});
   }
+
+  // A patch of fewer outputs would not repay reading all the weights, and its neighbours' inputs.
+  Index least_patch_pixels() const { return reads_in_place_ ? 2 * kRows : 4 * kStripUnit; }
 
   const Channels channels;
   const Index pixels;
@@ -248,15 +250,12 @@ using SharedSeparable = std::shared_ptr<const Separable>;
 template <class TargetsOf>
 void filter_slices(SharedSeparable block, Plan& plan, TargetsOf targets) {
   const Index slices = block->channels.slices, items = product({block->patches.count(), slices});
-  const Index threads = plan.threads;
-  plan.add_stage(task_count(items, block->work()), [=](const Task& task) {
+  plan.add_stage(even_task_count(items, block->work(), plan.threads), [=](const Task& task) {
     const Range own = task.share(items);
-    // The threads take turns, so this one is likely to go on there.
-    const Index later = split_point(items, task.count, task.index + threads) % slices;
     for (Index i = own.start / slices; i * slices < own.stop; ++i) {
       const Range part{std::max<Index>(own.start - i * slices, 0),
                        std::min(own.stop - i * slices, slices)};
-      block->compute(task, i, part, later, targets(task, i, part));
+      block->compute(task, i, part, targets(task, i, part));
     }
   });
 }
@@ -311,13 +310,13 @@ void plan_separable(Attributes& attributes, Plan& plan) {
     });
   }
   const Index threads = task_count(plan.threads, block->work());
-  if (!block->patches.cut_for(threads, kLeastPatchPixels))
+  if (!block->patches.cut_for(threads, block->least_patch_pixels()))
     return filter_then_project(block, threads, plan);
   const Index patches = block->patches.count();
-  plan.add_stage(task_count(patches, block->work()), [=](const Task& task) {
+  plan.add_stage(even_task_count(patches, block->work(), threads), [=](const Task& task) {
     const Range own = task.share(patches);
     for (Index i = own.start; i < own.stop; ++i)
-      block->compute(task, i, {0, block->channels.slices}, 0, {});
+      block->compute(task, i, {0, block->channels.slices}, {});
   });
 }
 

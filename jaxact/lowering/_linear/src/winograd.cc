@@ -278,10 +278,12 @@ void compute_blocks(const Convolution& conv, Plan& plan, Compute compute) {
   const Index blocks = conv.layer.blocks, items = product({conv.strips, blocks});
   // A task fetches its next block's inputs, so it is better to have several.
   const Index tasks = std::min({items, kMostTasks, std::max(8 * plan.threads, items / 8)});
-  plan.add_stage(tasks, [=](const Task& task) {
+  auto run = [=](const Task& task) {
     const Range share = task.share(items);
     for (Index i = share.start; i < share.stop; ++i) compute(task, i / blocks, i % blocks);
-  });
+  };
+  // The first tasks may have a block more.
+  plan.add_stage(tasks, run, plan.has_many_threads() ? Order::kAsListed : Order::kInShares);
 }
 
 // Each block transforms the kernel for itself, and so learns only on the way which form it needs.

@@ -85,7 +85,7 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
 
   // The last patches may be smaller, and then fill the gaps. Otherwise a share stays in the cache.
   const bool by_patch = plan.has_many_threads();
-  plan.add_stage(tasks, [=](const Task& task) {
+  auto run = [=](const Task& task) {
     const Range own = task.share(items);
     bool all_finite = true;
     for (Index item = own.start; item < own.stop; ++item) {
@@ -118,7 +118,8 @@ void plan_kernel_gradient(Attributes& attributes, Plan& plan) {
           write_taps(layer, task[sums], rows, columns, task[inputs], totals.of(task, share));
     }
     task[finite][task.index] = all_finite;
-  });
+  };
+  plan.add_stage(tasks, run, by_patch ? Order::kAsListed : Order::kInShares);
   totals.add_up(shares, plan);
 
   for (const Plan::Stage& stage : direct) {

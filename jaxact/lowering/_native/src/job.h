@@ -2,21 +2,15 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <thread>
 
-#include "plan.h"
+#include "scratch.h"
+#include "shares.h"
 
 namespace jaxact {
-
-// The memory of one call.
-struct Memory {
-  std::vector<void*> operands, results;
-  char* scratch;  // What is shared, then each worker's.
-  Index workers;  // How many the scratch space has room for.
-  std::unique_ptr<char[]> owned_scratch;
-};
 
 // Under AddressSanitizer, a task that allocates ends the process.
 #ifdef __SANITIZE_ADDRESS__
@@ -44,48 +38,78 @@ struct NoAllocation {
 #endif
 
 // One worker is enough to finish a job. No worker waits for another to be scheduled, which would
-// deadlock once every thread of the pool did so. Between stages a worker yields only until the
-// tasks that are already running have ended.
+// deadlock once every thread of the pool did so. It waits only for tasks that are already running.
 class Job {
  public:
   Job(std::shared_ptr<const Plan> plan, Memory memory)
-      : plan_(std::move(plan)), memory_(std::move(memory)) {
-    for (const Plan::Stage& stage : plan_->stages) {
-      total_ += stage.tasks;
-      widest_ = std::max(widest_, stage.tasks);
-    }
+      : plan_(std::move(plan)),
+        memory_(std::move(memory)),
+        workers_(std::min(memory_.workers, widest_stage(*plan_))),
+        shares_(*plan_, workers_) {
+    for (const Plan::Stage& stage : plan_->stages) total_ += stage.tasks;
   }
 
-  Index workers() const { return std::min(memory_.workers, widest_); }
+  Index workers() const { return workers_; }
 
-  // Takes tasks until none is left. Returns true to the one worker that ends the last.
+  // Takes tasks until none is left. Worker 0 is the caller, and must come. Returns true to the one
+  // worker that is to report the job's end.
   bool work(Index worker) noexcept {
-    const Plan::Stage* stage = plan_->stages.data();
-    Index stage_start = 0;
-    for (Index task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < total_;) {
-      for (; task >= stage_start + stage->tasks; ++stage) stage_start += stage->tasks;
-      while (done_.load(std::memory_order_acquire) < stage_start) std::this_thread::yield();
-      if (!failed_.load(std::memory_order_relaxed)) run(*stage, task - stage_start, worker);
-      if (done_.fetch_add(1, std::memory_order_acq_rel) + 1 == total_) return true;
-    }
-    return false;
+    const bool ended_last_task = take_turns(worker);
+    if (worker > 0) return ended_last_task && is_second_to_arrive();
+    if (ended_last_task) return true;
+    linger();
+    return is_second_to_arrive();
   }
 
   // Once the job has ended: the first exception of a task, or null.
   std::exception_ptr failure() const { return failure_; }
 
  private:
+  static Index widest_stage(const Plan& plan) {
+    Index widest = 1;
+    for (const Plan::Stage& stage : plan.stages) widest = std::max(widest, stage.tasks);
+    return widest;
+  }
+
+  // Returns true to the worker that ends the last task.
+  bool take_turns(Index worker) noexcept {
+    const std::vector<Plan::Stage>& stages = plan_->stages;
+    size_t stage = 0;
+    Index stage_start = 0;
+    for (Index turn; (turn = next_.fetch_add(1, std::memory_order_relaxed)) < total_;) {
+      for (; turn >= stage_start + stages[stage].tasks; ++stage) stage_start += stages[stage].tasks;
+      while (done_.load(std::memory_order_acquire) < stage_start) std::this_thread::yield();
+      if (!failed_.load(std::memory_order_relaxed)) {
+        run(stages[stage], shares_.take(stage, turn - stage_start, worker), worker);
+      }
+      if (done_.fetch_add(1, std::memory_order_acq_rel) + 1 == total_) return true;
+    }
+    return false;
+  }
+
+  // The program goes on in the thread that reports the end. If that is the caller's, no thread has
+  // to be woken and each keeps its share. So it waits for about as long as waking one would take.
+  void linger() const {
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point limit = Clock::now() + std::chrono::microseconds(20);
+    while (!one_has_arrived_.load(std::memory_order_relaxed) && Clock::now() < limit) continue;
+  }
+
+  // Of two: the caller, and the helper that ends the last task.
+  bool is_second_to_arrive() { return one_has_arrived_.exchange(true, std::memory_order_acq_rel); }
+
   void run(const Plan::Stage& stage, Index index, Index worker) noexcept {
     try {
-      [[maybe_unused]] const NoAllocation guard;
-      stage.run({
+      const Task task{
           .index = index,
           .count = stage.tasks,
           .operands = memory_.operands.data(),
           .results = memory_.results.data(),
           .shared_scratch = memory_.scratch,
-          .worker_scratch = memory_.scratch + plan_->shared_bytes + worker * plan_->worker_bytes,
-      });
+          .worker_scratch = worker_scratch(*plan_, memory_, worker),
+      };
+      [[maybe_unused]] const NoAllocation guard;
+      stage.run(task);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
@@ -93,9 +117,11 @@ class Job {
 
   const std::shared_ptr<const Plan> plan_;
   const Memory memory_;
-  Index total_ = 0, widest_ = 1;
+  const Index workers_;
+  Shares shares_;
+  Index total_ = 0;
   std::atomic<Index> next_{0}, done_{0};
-  std::atomic<bool> failed_{false};
+  std::atomic<bool> one_has_arrived_{false}, failed_{false};
   std::exception_ptr failure_;
 };
 

@@ -38,7 +38,7 @@ inline Plan map_plan(Plan one, Index examples, const Index* mapped) {
     // An example that is one task may be tiny, so those are grouped by the size of their data.
     const Index tasks =
         stage.tasks > 1 ? std::min(items, kMostTasks) : task_count(items, 4 * values);
-    all.add_stage(tasks, [=](const Task& task) {
+    auto run = [=](const Task& task) {
       std::array<void*, kMostBuffers> from, to;
       const Range own = task.share(items);
       for (Index item = own.start; item < own.stop; ++item) {
@@ -58,7 +58,8 @@ inline Plan map_plan(Plan one, Index examples, const Index* mapped) {
             .worker_scratch = task.worker_scratch,
         });
       }
-    });
+    };
+    all.add_stage(tasks, run, stage.order);
   }
   all.most_workers = std::min(product({one.most_workers, examples}), kMostTasks);
   return all;

@@ -111,6 +111,10 @@ struct Task {
   char* worker_scratch;
 };
 
+// How a stage's tasks start. By default each worker takes adjacent ones, as shares.h says. A stage
+// that lists its longest tasks first has them start in that order.
+enum class Order { kInShares, kAsListed };
+
 // The amount of scratch space must not depend on the instruction set, because a compiled program
 // holds it and may be loaded on another CPU. So it is reserved for the widest vectors.
 struct Plan {
@@ -121,6 +125,7 @@ struct Plan {
   struct Stage {
     Index tasks;
     std::function<void(const Task&)> run;
+    Order order;
   };
 
   // Operands and results are declared in the order in which Python lists them.
@@ -147,8 +152,9 @@ struct Plan {
   }
 
   // The tasks of a stage may run in any order, but only after all tasks of earlier stages.
-  JAXACT_ONE_COPY void add_stage(Index tasks, std::function<void(const Task&)> run) {
-    stages.push_back({tasks, std::move(run)});
+  JAXACT_ONE_COPY void add_stage(Index tasks, std::function<void(const Task&)> run,
+                                 Order order = Order::kInShares) {
+    stages.push_back({tasks, std::move(run), order});
     most_workers = std::max(most_workers, tasks);
   }
 
@@ -194,6 +200,14 @@ inline Index task_count(Index items, Index work) {
 inline Index costly_task_count(Index items, Index work, Index few = 32) {
   constexpr Index kGrowth = 4;
   return std::max(task_count(std::min(items, few), work), task_count(items, work / kGrowth));
+}
+
+// For such tasks, if no result depends on where they are cut. Each thread gets as many as the
+// others, and several only if they are long.
+inline Index even_task_count(Index items, Index work, Index threads) {
+  constexpr Index kValuesPerLongTask = 8 * kValuesPerTask;
+  const Index each = std::clamp<Index>(work / kValuesPerLongTask / threads, 1, kMostTasks);
+  return task_count(std::min(items, threads * each), work);
 }
 
 // Defining one of these at namespace scope adds a kernel to the library. Python calls it by `name`.

@@ -42,11 +42,6 @@ Plan make_plan(std::string_view name, Attributes attributes) {
   return plan;
 }
 
-Index scratch_bytes(const Plan& plan, Index workers) {
-  const Index bytes = plan.shared_bytes + product({workers, plan.worker_bytes});
-  return bytes == 0 ? 0 : bytes + kCacheLineBytes;  // With room to align it.
-}
-
 std::string_view text_attribute(const ffi::Dictionary& dictionary, std::string_view name) {
   const auto text = dictionary.get<std::string_view>(name);
   return text.has_value() ? *text : "";
@@ -136,7 +131,7 @@ ffi::Error as_error(std::string_view kernel, std::exception_ptr failure) noexcep
   }
 }
 
-// Starts the job on the pool, and joins in. The worker that ends it fulfils the promise.
+// Starts the job on the pool, and joins in. One worker fulfils the promise at its end.
 void run(std::shared_ptr<Job> job, std::string_view kernel, ffi::ThreadPool pool,
          ffi::Promise& promise) noexcept {
   auto work = [job, kernel, promise](Index worker) mutable {
